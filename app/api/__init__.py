@@ -1,0 +1,1 @@
+"""The HTTP APIs. Each is a reader into `Request` and a writer from events."""

@@ -1,0 +1,26 @@
+"""The APIs, by name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from app.api import anthropic_request, chat_request, responses_request
+from app.api.anthropic_reply import AnthropicWriter
+from app.api.chat_reply import ChatWriter
+from app.api.responses_reply import ResponsesWriter
+from app.api.writer import Writer
+from app.conversation import Json, Request
+from app.limits import Limits
+
+
+@dataclass(frozen=True)
+class Api:
+    read: Callable[[Json, Limits], Request]
+    writer: type[Writer]
+    native_call_ids: bool  # whether `functions.NAME:N` is a legal id in it
+
+
+APIS = {
+    "chat": Api(chat_request.read_request, ChatWriter, native_call_ids=True),
+    "messages": Api(anthropic_request.read_request, AnthropicWriter, native_call_ids=False),
+    "responses": Api(responses_request.read_request, ResponsesWriter, native_call_ids=False),
+}

@@ -1,0 +1,56 @@
+"""What every API's reply writer provides."""
+
+from abc import ABC, abstractmethod
+
+from msgspec.json import encode
+
+from app.conversation import Json
+from app.errors import ApiError
+from app.events import Event, Finish, Logprob, Usage
+from app.messages import ReplySpec
+
+
+class Writer(ABC):
+    """Words a turn's events. For a whole reply, every method but `close` returns no bytes."""
+
+    def __init__(self, spec: ReplySpec, usage: Usage) -> None:
+        self.spec = spec
+        self.usage = usage  # kept current by the caller
+
+    @abstractmethod
+    def open(self) -> bytes: ...
+
+    @abstractmethod
+    def event(self, choice: int, event: Event) -> bytes: ...
+
+    def logprobs(self, choice: int, entries: list[Logprob]) -> bytes:
+        """Only an API that lets a request ask for them gets any."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def finish(self, choice: int, finish: Finish) -> bytes: ...
+
+    @abstractmethod
+    def close(self) -> bytes: ...
+
+    @staticmethod
+    def error_body(error: ApiError) -> Json:
+        kinds = {
+            401: "invalid_authentication_error",
+            404: "resource_not_found_error",
+            429: "engine_overloaded_error",
+            500: "server_error",
+            503: "server_unavailable",
+        }
+        kind = kinds.get(error.status, "invalid_request_error")
+        fields = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+        return {"error": fields}
+
+    @classmethod
+    @abstractmethod
+    def error_event(cls, error: ApiError, last_sent: bytes) -> bytes:
+        """Ends a stream in a way that makes the API's own client raise."""
+
+
+def named_event(name: str, /, **fields: object) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **fields}))

@@ -1,0 +1,14 @@
+"""Two vLLM workers that need no GPU. Neither is Kimi.
+
+vLLM calls `platform_plugin` in every process. It stays off unless the Engine, or a benchmark that
+starts `vllm serve`, has set `WORKER_VARIABLE`.
+"""
+
+import os
+
+WORKER_VARIABLE = "KIMI_SERVE_CPU_WORKER"
+WORKERS = {"cpu": "app.cpu.model.SmallModelWorker", "replay": "app.cpu.replay.ReplayWorker"}
+
+
+def platform_plugin() -> str | None:
+    return "app.cpu.platform.CpuPlatform" if os.environ.get(WORKER_VARIABLE) in WORKERS else None

@@ -1,0 +1,42 @@
+"""Errors that carry the HTTP status they deserve."""
+
+
+class ApiError(Exception):
+    """A failure to report to the client. `param` names the field at fault."""
+
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(status, message, param, code)  # so that it survives pickling
+        self.status, self.message, self.param, self.code = status, message, param, code
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class ConfigError(Exception):
+    """A setting or a file that the operator has to correct."""
+
+
+def invalid(param: str, problem: str) -> ApiError:
+    return ApiError(400, f"{param}: {problem}", param)
+
+
+def over_limit(param: str, limit_name: str, limit: int) -> ApiError:
+    return ApiError(
+        400, f"{param}: over the limit of {limit} (limits.{limit_name})", param, "limit_exceeded"
+    )
+
+
+def overloaded() -> ApiError:
+    return ApiError(429, "The server is at capacity. Retry shortly.", code="overloaded")
+
+
+def too_long(prompt_tokens: int, context: int) -> ApiError:
+    """Agents compact their history when they see OpenAI's or Anthropic's wording, so use both."""
+    message = (
+        f"prompt is too long: {prompt_tokens} tokens > {context - 1} maximum. "
+        f"This model's maximum context length is {context} tokens. However, your messages "
+        f"resulted in {prompt_tokens} tokens. Please reduce the length of the messages."
+    )
+    return ApiError(400, message, "messages", "context_length_exceeded")

@@ -1,0 +1,189 @@
+"""The grammar of a whole turn: the format's regular edges, less those the request rules out."""
+
+import json
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from app.conversation import AnswerFormat, Json, Tool
+from app.errors import invalid, over_limit
+from app.kimi.formats import CALL_STATES, Format, State
+from app.kimi.grammar.calls import Syntax
+from app.kimi.grammar.rules import Ref, Rules, Symbols
+from app.kimi.grammar.values import Values
+from app.kimi.schema import Schema, SchemaTooLarge
+from app.kimi.vocabulary import Vocabulary
+
+_ANY_OBJECT: Json = {"type": "object"}
+
+
+class Demands(Struct):
+    """What a request asks of the turn."""
+
+    start: State
+    tools: list[Tool]  # those that may be called
+    must_call: bool = False
+    forbids_calls: bool = False
+    parallel: bool = True
+    enforce_schemas: bool = True
+    answer: AnswerFormat | None = None
+    thinking_budget: int | None = None
+
+    @property
+    def need_grammar(self) -> bool:
+        guards_calls = self.forbids_calls or (self.tools and self.enforce_schemas)
+        return bool(guards_calls or self.answer or self.thinking_budget is not None)
+
+
+class Grammar(Struct):
+    structural_tag: str
+    unenforced: list[str]  # places and keywords, with none of the caller's own text
+
+
+class _Progress(Enum):
+    FRESH = auto()
+    UNANSWERED = auto()  # the answer's place was left empty
+    ANSWERED = auto()
+    OPENED = auto()  # the tools block, which may not stay empty
+    CALLED = auto()
+
+
+def build_grammar(format: Format, vocabulary: Vocabulary, demands: Demands, budget: int) -> Grammar:
+    return _Turn(format, vocabulary, demands, budget).grammar()
+
+
+class _Turn:
+    def __init__(
+        self, format: Format, vocabulary: Vocabulary, demands: Demands, budget: int
+    ) -> None:
+        self._format, self._demands = format, demands
+        self._budget = budget
+        self._left = 4 * budget  # for all of the request's schemas together
+        self._rules = Rules()
+        self._syntax = Syntax(self._rules, format, vocabulary)
+        self._unenforced: list[str] = []
+        first_control = vocabulary.pieces.index(None)
+        control = range(first_control, first_control + vocabulary.pieces.count(None))
+        self._any_text = f"ExcludeToken({','.join(map(str, control))})*"
+        self._calls = [self._call(tool) for tool in demands.tools]
+        self._answer = demands.answer and self._json_answer(demands.answer)
+
+    def grammar(self) -> Grammar:
+        root = self._state(self._demands.start, _Progress.FRESH)
+        self._rules.settle(root, lambda _: None)
+        body = {"type": "grammar", "grammar": self._rules.ebnf(root)}
+        return Grammar(json.dumps({"type": "structural_tag", "format": body}), self._unenforced)
+
+    def _call(self, tool: Tool) -> Ref:
+        demands = self._demands
+        schema = tool.parameters if demands.enforce_schemas else _ANY_OBJECT
+
+        def rule(root: Schema) -> tuple[Ref, Values]:
+            values = Values(self._rules, root)
+            return self._syntax.call(tool.name, values), values
+
+        subject = f"the schema of the tool {tool.name[:128]!r}"
+        return self._compile(schema, rule, tool.where, subject, tool.strict, demands.must_call)
+
+    def _json_answer(self, answer: AnswerFormat) -> Ref:
+        schema = _ANY_OBJECT if answer.schema is None or answer.strict is False else answer.schema
+
+        def rule(root: Schema) -> tuple[Ref, Values]:
+            values = Values(self._rules, root, one_line=True)
+            return values.value(root.root), values
+
+        return self._compile(schema, rule, answer.where, "the schema", bool(answer.strict), True)
+
+    def _compile(
+        self,
+        root: Json,
+        rule: Callable[[Schema], tuple[Ref, Values]],
+        where: str,
+        subject: str,
+        strict: bool,
+        forced: bool,
+    ) -> Ref:
+        """A schema's rule. What cannot be enforced is refused or loosened, as the request says."""
+        allowance = min(self._budget, self._left)
+        schema = Schema(root, allowance)
+        try:
+            ref, values = rule(schema)
+            possible, unenforced = self._rules.settle(ref, schema.spend), sorted(values.unenforced)
+            if not possible and (strict or forced):
+                raise invalid(where, f"no JSON that can be written here fits {subject}")
+        except SchemaTooLarge:
+            if strict or forced:
+                raise over_limit(f"{where}, {subject}", "schema_expansion", self._budget) from None
+            possible = False
+        self._left -= allowance - max(0, schema.budget)
+        if not possible:
+            free = Schema(_ANY_OBJECT, 1_000)
+            ref, unenforced = rule(free)[0], ["the whole schema"]
+            self._rules.settle(ref, free.spend)
+        if unenforced and strict:
+            problem = f"{subject} is strict, but the grammar cannot enforce {', '.join(unenforced)}"
+            raise invalid(where, problem)
+        self._unenforced += [f"{where}: {keyword}" for keyword in unenforced]
+        return ref
+
+    def _state(self, state: State, progress: _Progress) -> Ref:
+        def build() -> Iterator[Symbols]:
+            for body, after in self._bodies(state, progress):
+                yield [*body, self._exits(state, after)]
+            if state is State.MESSAGE and not self._format.brackets:  # the model skips <think>
+                yield [self._state(State.CONTENT, progress)]
+
+        return self._rules.rule((state, progress), build)
+
+    def _bodies(self, state: State, progress: _Progress) -> Iterator[tuple[Symbols, _Progress]]:
+        demands, padding = self._demands, self._syntax.padding()
+        if state is State.REASONING:
+            yield self._text(demands.thinking_budget), progress
+        elif state is not State.CONTENT:
+            yield padding, progress
+        elif progress is _Progress.CALLED:
+            yield self._text() if demands.parallel and not self._answer else padding, progress
+        elif self._answer:
+            yield padding, _Progress.UNANSWERED
+            if not demands.must_call:
+                yield [self._answer], _Progress.ANSWERED
+        elif demands.must_call and state in self._format.may_stop:
+            # Text that can end only with the turn would never end, since the turn may not.
+            yield padding, _Progress.UNANSWERED
+        else:
+            yield self._text(), _Progress.ANSWERED
+
+    def _text(self, most_tokens: int | None = None) -> Symbols:
+        if most_tokens == 0:
+            return []
+        option = f"max_tokens={min(most_tokens, 2**30)}" if most_tokens else ""
+        return [self._rules.rule(("text", option), lambda: [[self._any_text]], option)]
+
+    def _exits(self, state: State, progress: _Progress) -> Ref:
+        def build() -> Iterator[Symbols]:
+            capped = state is State.REASONING and self._demands.thinking_budget is not None
+            if state in self._format.may_stop and self._may_end(progress) and not capped:
+                yield []
+            for marker, target in self._format.regular.get(state, {}).items():
+                if target in CALL_STATES:
+                    if progress is _Progress.OPENED or self._demands.parallel:
+                        calls = self._rules.rule("calls", lambda: ([c] for c in self._calls))
+                        yield [calls, self._state(state, _Progress.CALLED)]
+                elif self._may_move(state, target, progress):
+                    after = _Progress.OPENED if target is State.TOOLS else progress
+                    yield [*self._syntax.marker(marker), self._state(target, after)]
+
+        return self._rules.rule(("exits", state, progress), build)
+
+    def _may_move(self, source: State, target: State, progress: _Progress) -> bool:
+        if target is State.TOOLS and progress is _Progress.CALLED:
+            return self._demands.parallel and source is State.CONTENT
+        if target is State.CONTENT and source is State.MESSAGE:
+            return progress is _Progress.FRESH
+        return progress is not _Progress.OPENED
+
+    def _may_end(self, progress: _Progress) -> bool:
+        if progress is _Progress.CALLED:
+            return True
+        return not self._demands.must_call and (not self._answer or progress is _Progress.ANSWERED)

@@ -1,0 +1,197 @@
+"""What the tests share: Kimi's vocabulary, the cases, and the pipeline without Ray."""
+
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from app.errors import ConfigError
+from app.kimi.vocabulary import fetch
+from app.messages import Submission
+from app.rendering import Rendering
+from app.replying import Replying, reply_offline
+from app.settings import load_settings
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def missing(reason):
+    """Skips, except in CI, where nothing may be missing."""
+    (pytest.fail if os.environ.get("KIMI_TESTS_MUST_RUN") else pytest.skip)(reason)
+
+
+@cache
+def _find_tokenizer(k3):
+    variable, folder, hub = (
+        ("KIMI_K3_TOKENIZER", "tokenizer-k3", "moonshotai/Kimi-K3")
+        if k3
+        else ("KIMI_TOKENIZER", "tokenizer", "moonshotai/Kimi-K2.5")
+    )
+    beside = ROOT.parent / "shared" / "kimi" / folder
+    source = os.environ.get(variable) or (str(beside) if beside.is_dir() else hub)
+    try:
+        fetch(source, "tokenizer_config.json")
+        return str(fetch(source, "tiktoken.model").parent.absolute()), None
+    except ConfigError as error:
+        return None, f"Kimi's vocabulary is not at hand; set {variable}. {error}"
+
+
+def tokenizer_for(family):
+    folder, reason = _find_tokenizer(family == "k3")
+    return folder or missing(reason)
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().split("\n") if line]
+
+
+CASES = read_lines(DATA / "parse.jsonl")
+
+
+def tool(name, properties=None, required=(), **function):
+    parameters = {"type": "object", "properties": properties or {}, "required": list(required)}
+    return {"type": "function", "function": {"name": name, "parameters": parameters} | function}
+
+
+def tool_with(parameters, name="f", **function):
+    return {"type": "function", "function": {"name": name, "parameters": parameters} | function}
+
+
+WEATHER = tool("get_weather", {"city": {"type": "string"}, "days": {"type": "integer"}}, ["city"])
+WRITE = tool(
+    "write_file", {"path": {"type": "string"}, "content": {"type": "string"}}, ["path", "content"]
+)
+
+
+def call(call_id, name="get_weather", arguments='{"city": "Oslo"}'):
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def case_request(case):
+    request = {"messages": HELLO, "tools": case["tools"]}
+    if not case["thinking"]:
+        request["thinking"] = {"type": "disabled"}
+    return request
+
+
+class Pipeline:
+    def __init__(self, family, **args):
+        args = {"model": "m", "family": family, "tokenizer": tokenizer_for(family)} | args
+        self.settings = load_settings(args)
+        self.family = self.settings.model_family
+        self.rendering, self.replying = Rendering(self.settings), Replying(self.settings)
+        self.vocabulary = self.rendering.vocabulary
+        self.stop = self.vocabulary.stop_ids(self.family.format)[0]
+
+    def job(self, request, api="chat", salt=""):
+        body = request if isinstance(request, bytes) else json.dumps(request).encode()
+        return self.rendering.job(Submission("id", api, body, salt))
+
+    def _read(self, request, api):
+        submission = Submission("id", api, json.dumps(request).encode(), "")
+        return submission, self.rendering.read(submission)
+
+    def prompt(self, request, api="chat"):
+        return self.rendering.prompt(self._read(request, api)[1].conversation, "")
+
+    def text(self, request, api="chat"):
+        return self.vocabulary.decode(self.prompt(request, api).token_ids)
+
+    def ids(self, *parts):
+        """A string that is exactly a control token's name is that token."""
+        control = self.vocabulary.control
+        return [
+            token
+            for part in parts
+            for token in ([control[part]] if part in control else self.vocabulary.encode(part))
+        ]
+
+    def case_ids(self, case):
+        ids = []
+        for part in case["output"]:
+            text = isinstance(part, str)
+            ids += self.vocabulary.encode(part) if text else self.ids(part["special"])
+        return [*ids, self.stop] if case["finish"] == "stop" else ids
+
+    def raw_reply(self, request, ids, step=None, api="chat"):
+        spec = self.rendering.reply_spec(*self._read(request, api))
+        return reply_offline(self.replying, spec, 100, ids, step)
+
+    def whole(self, request, ids, api="chat"):
+        return json.loads(self.raw_reply(request, ids, api=api))
+
+    def choice(self, request, ids):
+        return self.whole(request, ids)["choices"][0]
+
+    def chunks(self, request, ids, step=1, api="chat"):
+        return sse_events(self.raw_reply(request | {"stream": True}, ids, step, api))
+
+    def call_ids(self, name, arguments, number=0):
+        """A block with one call, as this family writes it. `arguments` is JSON text."""
+        if self.family.name != "k3":
+            return self.ids(
+                "<|tool_calls_section_begin|>", "<|tool_call_begin|>", f"functions.{name}:{number}",
+                "<|tool_call_argument_begin|>", arguments, "<|tool_call_end|>",
+                "<|tool_calls_section_end|>",
+            )  # fmt: skip
+        history = [*HELLO, {"role": "assistant", "tool_calls": [call("a", name, arguments)]}]
+        ids = self.prompt({"messages": history}).token_ids
+        opening = self.ids("<|open|>", "tools", "<|sep|>")
+        start = next(i for i in range(len(ids)) if ids[i : i + 3] == opening)
+        return ids[start : ids.index(self.stop, start)]
+
+    def turn_ids(self, name, arguments, reasoning="Let me see."):
+        """Reasoning, one call, and the end of the turn."""
+        closing = ["<|close|>", "think", "<|sep|>"] if self.family.name == "k3" else ["</think>"]
+        return [*self.ids(reasoning, *closing), *self.call_ids(name, arguments), self.stop]
+
+
+@cache
+def pipeline(family, **args):
+    return Pipeline(family, **args)
+
+
+def sse_events(data):
+    lines = [line for line in data.split(b"\n") if line.startswith(b"data: ")]
+    return [json.loads(line[6:]) for line in lines if line != b"data: [DONE]"]
+
+
+def fold_chunks(chunks, index=0):
+    """A streamed choice, in the shape of a whole one."""
+    message, calls, finish = {"role": "assistant", "content": ""}, [], None
+    for choice in (c for chunk in chunks for c in chunk["choices"] if c["index"] == index):
+        delta, finish = choice["delta"], choice["finish_reason"] or finish
+        for key in ("content", "reasoning_content"):
+            if delta.get(key):
+                message[key] = message.get(key, "") + delta[key]
+        for fragment in delta.get("tool_calls", ()):
+            if "id" in fragment:
+                assert fragment["index"] == len(calls)
+                calls.append(call(fragment["id"], fragment["function"]["name"], ""))
+            calls[fragment["index"]]["function"]["arguments"] += fragment["function"]["arguments"]
+    if calls:
+        message["tool_calls"] = calls
+    return {"index": index, "message": message, "logprobs": None, "finish_reason": finish}
+
+
+def calls_of(choice):
+    calls = choice["message"].get("tool_calls", ())
+    return [(c["function"]["name"], c["function"]["arguments"]) for c in calls]
+
+
+def assert_expected(case, reasoning, content, calls):
+    """`calls` are (name, arguments as text)."""
+    expect = case["expect"]
+    assert (reasoning or "").strip() == (expect["reasoning"] or "").strip()
+    assert (content or "").strip() == (expect["content"] or "").strip()
+    assert [name for name, _ in calls] == [c["name"] for c in expect["tool_calls"]]
+    for (_, arguments), wanted in zip(calls, expect["tool_calls"], strict=True):
+        if "raw" in wanted:
+            assert arguments == wanted["raw"]
+        else:
+            got = json.dumps(json.loads(arguments), sort_keys=True)
+            assert got == json.dumps(wanted["arguments"], sort_keys=True)
