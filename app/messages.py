@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from app.conversation import Json, Sampling
+from app.errors import ApiError
 from app.kimi.formats import State
 
 
@@ -79,6 +80,9 @@ class Failure(Struct, array_like=True):
     message: str
     param: str | None = None
     code: str | None = None
+
+    def error(self) -> ApiError:
+        return ApiError(self.status, self.message, self.param, self.code)
 
 
 class Step(Struct, array_like=True, omit_defaults=True, gc=False):

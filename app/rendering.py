@@ -14,7 +14,7 @@ from app.api import rules
 from app.api.body import read_json
 from app.api.registry import APIS
 from app.cache import Cache
-from app.conversation import Conversation, Image, Request, Sampling
+from app.conversation import Conversation, Image, Json, Request, Sampling
 from app.cpu.improvise import improvise
 from app.errors import ApiError, invalid
 from app.kimi import formats, prompt_k2, prompt_k3
@@ -95,6 +95,17 @@ class Rendering:
                 )
             )
         return Job(self.reply_spec(submission, request), generations, _affinity(request, salt))
+
+    def tokenize(self, submission: Submission) -> Json:
+        """The prompt's ids, and the count that usage would report."""
+        document = read_json(submission.body)
+        if "messages" not in document and isinstance(text := document.get("prompt"), str):
+            ids = self.vocabulary.encode(text)
+            return {"tokens": ids, "counted": len(ids)}
+        request = self.read(submission)
+        self.check_model(request.model)
+        prompt = self.prompt(request.conversation, submission.salt)
+        return {"tokens": prompt.token_ids, "counted": prompt.counted_tokens}
 
     def prompt(self, conversation: Conversation, salt: str) -> Prompt:
         family = self._family

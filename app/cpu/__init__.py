@@ -7,6 +7,8 @@ starts `vllm serve`, has set `WORKER_VARIABLE`.
 import os
 
 WORKER_VARIABLE = "KIMI_SERVE_CPU_WORKER"
+# A file of token ids to play for a request that brings none, as those of `vllm serve` do not.
+SCRIPT_VARIABLE = "KIMI_SERVE_REPLAY_SCRIPT"
 WORKERS = {"cpu": "app.cpu.model.SmallModelWorker", "replay": "app.cpu.replay.ReplayWorker"}
 
 

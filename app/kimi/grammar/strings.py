@@ -44,7 +44,7 @@ IN_JSON = Spelling(
     r"[ \n\r\t,:}\]]",
 )
 IN_ATTRIBUTE = Spelling('"&', escape_attribute, (r'"\""',), ('("&amp;" | "&quot;")',), '" type="')
-RAW = Spelling("", str, (), ())
+RAW = Spelling("", str, (), (), r'"\0\0\0"')  # a control token follows, so no text does
 
 
 def complement(ranges: Iterable[tuple[int, int]]) -> Ranges:

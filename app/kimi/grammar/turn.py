@@ -15,6 +15,9 @@ from app.kimi.grammar.values import Values
 from app.kimi.schema import Schema, SchemaTooLarge
 from app.kimi.vocabulary import Vocabulary
 
+# No control token matches a character (see `engine/matcher.py`). `ExcludeToken` would do as well,
+# but costs 100 ms a step in a grammar that counts characters anywhere.
+_ANY_TEXT = "[^]*"
 _ANY_OBJECT: Json = {"type": "object"}
 
 
@@ -63,9 +66,6 @@ class _Turn:
         self._rules = Rules()
         self._syntax = Syntax(self._rules, format, vocabulary)
         self._unenforced: list[str] = []
-        first_control = vocabulary.pieces.index(None)
-        control = range(first_control, first_control + vocabulary.pieces.count(None))
-        self._any_text = f"ExcludeToken({','.join(map(str, control))})*"
         self._calls = [self._call(tool) for tool in demands.tools]
         self._answer = demands.answer and self._json_answer(demands.answer)
 
@@ -158,7 +158,7 @@ class _Turn:
         if most_tokens == 0:
             return []
         option = f"max_tokens={min(most_tokens, 2**30)}" if most_tokens else ""
-        return [self._rules.rule(("text", option), lambda: [[self._any_text]], option)]
+        return [self._rules.rule(("text", option), lambda: [[_ANY_TEXT]], option)]
 
     def _exits(self, state: State, progress: _Progress) -> Ref:
         def build() -> Iterator[Symbols]:

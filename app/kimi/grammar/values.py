@@ -15,16 +15,20 @@ from app.kimi.validation import fits
 MAX_SPACE = 40  # whitespace in one place, so that no model is trapped in it
 MAX_COUNT = 1_000  # items, properties or leading characters that are counted
 TRACKED_KEYS, TRACKED_REQUIRED = 5, 7  # any order takes a state for each subset of the keys
+EARLY_EXTRAS = 3  # undeclared keys before the last required one, so that no model wanders for ever
 _QUOTE = r'"\""'
 
 
-def space_rule(rules: Rules, most: int, then: str, chars: str = r" \n\r\t") -> Ref:
+def space_rule(rules: Rules, most: int, before: str, chars: str = r" \n\r\t") -> Ref:
+    """Up to `most` of `chars`, where what comes next starts with `before`."""
+
     def build() -> Iterator[Symbols]:
         yield []
         if most:
-            yield [f"[{chars}]", space_rule(rules, most - 1, then, chars)]
+            yield [f"[{chars}]", space_rule(rules, most - 1, before, chars)]
 
-    return rules.rule(("space", most, then, chars), build, then=then)
+    then = rules.rule(("before", before), lambda: [[before]])  # a lookahead cannot hold a choice
+    return rules.rule(("space", most, before, chars), build, then=then)
 
 
 class Values:
@@ -161,32 +165,39 @@ class Members:
         return next_keys
 
     def start(self) -> Ref:
-        return self._state(0, 0)
+        return self._state(0, 0, 0)
 
-    def _state(self, seen: int, count: int) -> Ref:
-        count = min(count, max(1, self._least, self._most or 0))
+    def _state(self, seen: int, count: int, early: int) -> Ref:
+        complete = seen & self._required == self._required
+        count, early = min(count, max(1, self._least, self._most or 0)), 0 if complete else early
 
         def build() -> Iterator[Symbols]:
-            if seen & self._required == self._required and count >= self._least:
+            if complete and count >= self._least:
                 yield self._end
             if count == self._most:
                 return
             separator = self._separator if count else []
             for key in self._bits if self._next_keys is None else self._next_keys[seen]:
                 if not seen & self._bits[key]:
-                    rest = self._state(seen | self._bits[key], count + 1)
+                    rest = self._state(seen | self._bits[key], count + 1, early)
                     yield [*separator, self._member(key), rest]
-            yield [*separator, self._untracked(), self._state(seen, count + 1)]
+            if len(self._bits) < len(self._keys):
+                yield [*separator, self._untracked(), self._state(seen, count + 1, early)]
+            if self._open and early < EARLY_EXTRAS:
+                yield [*separator, self._extra(), self._state(seen, count + 1, early + 1)]
 
-        return self._rules.rule((self, seen, count), build)
+        return self._rules.rule((self, seen, count, early), build)
 
     def _member(self, key: str) -> Ref:
         return self._rules.rule((self, key), lambda: self._syntax(key, self._branch.member(key)))
 
     def _untracked(self) -> Ref:
-        def build() -> Iterator[Symbols]:
-            yield from ([self._member(key)] for key in self._keys if key not in self._bits)
-            if self._open:
-                yield from self._syntax(frozenset(self._keys), self._branch.rest)
+        keys = (key for key in self._keys if key not in self._bits)
+        return self._rules.rule(
+            (self, "untracked", None), lambda: ([self._member(key)] for key in keys)
+        )
 
-        return self._rules.rule(self, build)
+    def _extra(self) -> Ref:
+        return self._rules.rule(
+            self, lambda: self._syntax(frozenset(self._keys), self._branch.rest)
+        )

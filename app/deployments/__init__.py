@@ -1,0 +1,1 @@
+"""The four Ray Serve deployments, and what joins them."""

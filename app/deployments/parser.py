@@ -1,0 +1,125 @@
+"""The Parser: it runs a job on an Engine, and turns the token ids into the reply's bytes."""
+
+import asyncio
+from array import array
+from typing import Any
+
+from msgspec.structs import replace
+
+from app.deployments import metrics, routing
+from app.deployments.channel import Inbox, Link, Lost, NoAnswer, Outbox
+from app.deployments.failover import Failover
+from app.deployments.routing import Route
+from app.errors import ApiError
+from app.messages import Address, Failure, Job, Piece, Step
+from app.replying import Reply, Replying
+from app.settings import Settings
+
+RETRY_PAUSE_S = 0.25
+
+
+class _EndedEarly(Exception):
+    """The reply is complete before the Engine is, as after a stop string."""
+
+
+class Parser:
+    async def __init__(self, settings: Settings, engine: Any) -> None:  # type: ignore[misc]
+        self._settings, self._engine = settings, engine
+        self._generate = engine.generate
+        self._replying = Replying(settings)
+        self._inbox, self._outbox = Inbox(Step), Outbox()
+        await self._inbox.listen()
+
+    async def reply(self, job: Job, journal: list[Piece], address: Address, route: Route) -> None:
+        """`journal` has what a lost Parser had sent. This one carries on from there."""
+        link = await self._outbox.link(address)
+        reply = Reply(self._replying, job.reply)
+        written = [array("i") for _ in job.generations]
+        for piece in journal:
+            if piece.step:
+                reply.feed(piece.choice, piece.step)
+                written[piece.choice].extend(piece.step.tokens)
+        if journal:
+            link.send(Piece(address.stream, b""))  # the Engine may be a long time coming
+        choices = [
+            asyncio.create_task(
+                self._choice(job, reply, i, written[i], link, address.stream, bool(journal))
+            )
+            for i in reply.unfinished
+        ]
+        try:
+            await link.guard(asyncio.gather(*choices))  # type: ignore[arg-type]
+            _record(reply)
+        except ApiError as error:
+            link.send(Piece(address.stream, b"", end=True, failure=Failure(*error.args)))
+        finally:
+            for task in choices:
+                task.cancel()
+
+    async def context_length(self) -> int:
+        return await self._engine.context_length.remote()
+
+    def check_health(self) -> None:
+        metrics.open_requests().set(len(self._inbox.streams), {"stage": "Parser"})
+
+    async def _choice(
+        self,
+        job: Job,
+        reply: Reply,
+        choice: int,
+        written: array,
+        link: Link,
+        stream: int,
+        resumed: bool,
+    ) -> None:
+        """Generates one choice to its end, on as many Engines as that takes."""
+
+        def on_step(step: Step) -> None:
+            failure, step.failure = step.failure, None
+            if step.tokens or not failure:
+                written.extend(step.tokens)
+                data = reply.feed(choice, step)
+                link.send(Piece(stream, data, step, choice, end=not reply.unfinished))
+            if choice not in reply.unfinished and not step.end:
+                raise _EndedEarly
+            if failure and choice in reply.unfinished:
+                raise Lost if failure.code == "lost" else failure.error()
+
+        def call(address: Address) -> Any:
+            generation = replace(job.generations[choice], written=written.tolist())
+            return routing.call(
+                self._generate, job.reply.id, route, generation, failover.resumed, address
+            )
+
+        failover, route, refusals = (
+            Failover("Engine", self._settings, resumed),
+            Route(job.affinity),
+            0,
+        )
+        while choice in reply.unfinished:
+            try:
+                await self._inbox.follow(call, on_step, failover.wait_s)
+            except _EndedEarly:
+                return
+            except Lost:
+                failover.lost(len(written))
+            except NoAnswer:
+                raise failover.no_replica() from None
+            except ApiError as error:
+                refusals += 1
+                # Another replica may have room, or be well; the router avoids those tried.
+                if error.code == "unavailable" and failover.wait_s > 0:
+                    await asyncio.sleep(RETRY_PAUSE_S if refusals > 1 else 0)
+                elif not (error.code == "overloaded" and refusals == 1):
+                    raise
+
+
+def _record(reply: Reply) -> None:
+    usage = reply.usage
+    for kind in usage.__struct_fields__:
+        if count := getattr(usage, kind):
+            metrics.tokens().inc(count, {"kind": kind})
+    outcomes = [outcome for parser in reply.parsers for outcome in parser.outcomes]
+    for outcome, reason in outcomes:
+        metrics.tool_calls().inc(tags={"outcome": outcome, "reason": reason or "none"})
+    metrics.log_request("Parsed %d tokens; calls: %s", usage.completion, outcomes[:20])

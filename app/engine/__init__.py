@@ -1,0 +1,1 @@
+"""Everything that touches vLLM. Only the Engine deployment imports it."""

@@ -1,0 +1,41 @@
+"""The application: `import_path: app.main:build`."""
+
+from typing import Any
+
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from app.deployments.engine import Engine
+from app.deployments.ingress import MAX_OPEN_REQUESTS, Ingress
+from app.deployments.parser import Parser
+from app.deployments.placement import engine_placement, require_gpus
+from app.deployments.renderer import Renderer
+from app.settings import load_settings
+
+DRAIN_S = 3_600  # a turn can be that long; a replica with nothing open stops at once
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    settings = load_settings(args)
+    require_gpus(settings)
+    router = {}
+    if settings.cache_affinity:
+        path = "app.deployments.routing:AffinityRouter"
+        router["request_router_config"] = RequestRouterConfig(request_router_class=path)
+
+    def stage(kind: type, **options: Any) -> Any:
+        # Serve's own limit is set out of the way: it would queue, where the stages refuse.
+        return serve.deployment(
+            kind,
+            max_ongoing_requests=2 * MAX_OPEN_REQUESTS,
+            graceful_shutdown_timeout_s=DRAIN_S,
+            health_check_period_s=2,
+            health_check_timeout_s=30,
+            logging_config={"enable_access_log": False},
+            **options,
+        )
+
+    engine = stage(Engine, **router, **engine_placement(settings)).bind(settings)
+    parser = stage(Parser, **router).bind(settings, engine)
+    renderer = stage(Renderer, **router).bind(settings)
+    return stage(Ingress).bind(settings, renderer, parser)

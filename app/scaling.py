@@ -1,0 +1,23 @@
+"""How many Engine replicas are needed. Serve's controller imports this, so it stays light."""
+
+import math
+from typing import Any
+
+PRESSURE = "pressure"
+TARGET = 0.8  # of the cache and of the batch: a new replica is ten minutes away
+
+
+def pressure(running: int, waiting: int, max_running: int, cache_usage: float) -> float:
+    """One replica's load, in replicas."""
+    by_batch = (running + waiting) / max_running / TARGET
+    # Requests wait when the cache or the batch is full, and each needs what a running one does.
+    by_cache = cache_usage * (1 + waiting / max(running, 1)) / TARGET
+    return max(by_batch, by_cache)
+
+
+def engine_replicas(context: Any) -> tuple[int, dict[str, Any]]:
+    """An autoscaling policy. Serve applies the config's bounds and delays to its answer."""
+    pressures = (context.aggregated_metrics or {}).get(PRESSURE)
+    if not pressures:
+        return max(context.target_num_replicas, int(context.total_num_requests > 0)), {}
+    return math.ceil(sum(pressures.values())), {}

@@ -1,0 +1,45 @@
+# NOT Kimi: a small model on the CPU, for a first run on any Linux machine.
+proxy_location: EveryNode
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+# Serve's fast path: HAProxy in front, and gRPC between replicas. docs/configuration.md explains each.
+controller_options:
+  runtime_env:
+    env_vars: &transport
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_LOG_TO_STDERR: "1"
+      RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE: "1"
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "536870912"
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
+      RAY_SERVE_HAPROXY_NBTHREAD: "1"
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
+
+applications:
+  - name: kimi
+    route_prefix: /
+    import_path: app.main:build
+    runtime_env:
+      env_vars: *transport
+    args:
+      model: HuggingFaceTB/SmolLM2-135M-Instruct
+      served_model_name: kimi
+      worker: cpu
+      resume_wait_s: 180
+      engine:
+        max_model_len: 8192
+        max_num_seqs: 16
+        max_num_batched_tokens: 512
+    deployments:
+      - name: Ingress
+        ray_actor_options: {num_cpus: 0.1}
+      - name: Renderer
+        ray_actor_options: {num_cpus: 0.1}
+      - name: Parser
+        ray_actor_options: {num_cpus: 0.1}
+      - name: Engine
+        num_replicas: 1

@@ -1,0 +1,227 @@
+"""Starting servers on loopback, finding their processes, and ending only those."""
+
+import contextlib
+import copy
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import psutil
+import yaml
+
+from app.shipped import config_text
+
+T = TypeVar("T")
+BIN = Path(sys.executable).parent
+START_TIMEOUT_S = 600
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition: Callable[[], T], timeout_s: float, what: str) -> T:
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout_s} s for {what}")
+        time.sleep(0.25)
+    return result
+
+
+def loopback_environment(folder: Path) -> dict[str, str]:
+    """Left alone, Ray listens on the machine's address and asks cloud metadata addresses which
+    provider it runs on, and vLLM reports usage."""
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    inherited = {k: v for k, v in os.environ.items() if k not in ("RAY_ADDRESS", "KIMI_API_KEYS")}
+    return inherited | {
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+        "HOME": str(folder),
+        "RAY_TMPDIR": str(folder),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+
+class Server:
+    """Commands that together serve on one port. Use it in a `with` block."""
+
+    def __init__(self, environment: dict[str, str] | None = None) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="kimi-", dir="/tmp"))  # socket paths are short
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.environment = loopback_environment(self.folder) | (environment or {})
+        self._commands: list[subprocess.Popen[bytes]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        processes = self.processes()
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(processes, timeout=5)
+        if kept := os.environ.get("KIMI_KEEP_LOGS"):
+            Path(kept, f"{self.folder.name}.log").write_text(self.log())
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def spawn(self, *command: object) -> None:
+        with (self.folder / "output.log").open("ab") as log:
+            self._commands.append(
+                subprocess.Popen(
+                    list(map(str, command)), env=self.environment, stdout=log,
+                    stderr=subprocess.STDOUT, stdin=subprocess.DEVNULL, start_new_session=True,
+                )
+            )  # fmt: skip
+
+    def log(self) -> str:
+        return (self.folder / "output.log").read_text(errors="replace")
+
+    def processes(self, title: str = "") -> list[psutil.Process]:
+        """Our commands and their descendants, orphans too, whose command line starts so."""
+        sessions = {command.pid for command in self._commands}
+        found = {}
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.pid not in found and os.getsid(process.pid) in sessions:
+                    found |= {p.pid: p for p in (process, *process.children(recursive=True))}
+        return [process for process in found.values() if title_of(process).startswith(title)]
+
+    def healthy(self) -> bool:
+        try:
+            with urllib.request.urlopen(f"{self.url}/health", timeout=5) as response:
+                return response.status == 200
+        except OSError:
+            return False
+
+    def wait_until_healthy(self) -> None:
+        def ready() -> bool:
+            log = self.log()
+            if any(command.poll() for command in self._commands) or "DEPLOY_FAILED" in log:
+                raise RuntimeError(f"the server failed to start:\n{log[-6000:]}")
+            return self.healthy()
+
+        wait_for(ready, START_TIMEOUT_S, "the server to start")
+
+
+def title_of(process: psutil.Process) -> str:
+    try:
+        return " ".join(process.cmdline())
+    except psutil.Error:
+        return ""
+
+
+def shipped_config(
+    name: str, deployments: dict[str, dict[str, Any]] | None = None, **args: Any
+) -> dict[str, Any]:
+    """A shipped config, with some `args` and some options of its deployments replaced."""
+    config = yaml.safe_load(config_text(name))
+    application = config["applications"][0]
+    engine = application["args"]["engine"] | args.pop("engine", {})
+    application["args"] |= args | {"engine": engine}
+    for deployment in application["deployments"]:
+        changes = (deployments or {}).get(deployment["name"], {})
+        if changes.keys() & {"num_replicas", "autoscaling_config"}:
+            deployment.pop("num_replicas", None)
+            deployment.pop("autoscaling_config", None)
+        deployment |= changes
+    return config
+
+
+class Product(Server):
+    """This application, under `serve run`."""
+
+    def run(self, config: dict[str, Any], *options: str) -> Self:
+        self.spawn(BIN / "serve", "run", self._write(config), *options)
+        return self
+
+    def start(self, config: dict[str, Any], *options: str) -> Self:
+        self.run(config, *options).wait_until_healthy()
+        self.wait_until_settled()
+        return self
+
+    def deploy(self, config: dict[str, Any]) -> None:
+        """Applies a changed config to the running server."""
+        command = [BIN / "serve", "deploy", self._write(config), "--address", self._dashboard()]
+        subprocess.run(command, env=self.environment, check=True, capture_output=True)
+
+    def application(self) -> dict[str, Any]:
+        return json.loads(self._get(f"{self._dashboard()}/api/serve/applications/"))[
+            "applications"
+        ]["kimi"]
+
+    def replicas(self, deployment: str, state: str | None = "RUNNING") -> list[dict[str, Any]]:
+        replicas = self.application()["deployments"][deployment]["replicas"]
+        return [replica for replica in replicas if state in (None, replica["state"])]
+
+    def settled(self) -> bool:
+        """Whether each deployment has all its replicas, and each of those is really there."""
+        application = self.application()
+        deployments = application["deployments"].values()
+        replicas = [replica for deployment in deployments for replica in deployment["replicas"]]
+        cores = [
+            p for p in self.processes("VLLM::EngineCore") if p.status() != psutil.STATUS_ZOMBIE
+        ]
+        return (
+            application["status"] == "RUNNING"
+            and len(replicas)
+            == sum(deployment["target_num_replicas"] for deployment in deployments)
+            and all(r["state"] == "RUNNING" and _is_alive(r["pid"]) for r in replicas)
+            and len(cores) == len(application["deployments"]["Engine"]["replicas"])
+        )
+
+    def wait_until_settled(self) -> None:
+        wait_for(lambda: self.settled() and self.healthy(), START_TIMEOUT_S, "every replica")
+
+    def metrics_addresses(self) -> list[str]:
+        listing = self.folder / "ray" / "prom_metrics_service_discovery.json"
+        return json.loads(listing.read_text())[0]["targets"]
+
+    def metrics(self) -> str:
+        return "".join(
+            self._get(f"http://{address}/metrics") for address in self.metrics_addresses()
+        )
+
+    def token(self) -> str:
+        return (self.folder / ".ray" / "auth_token").read_text().strip()
+
+    def _get(self, url: str) -> str:
+        request = urllib.request.Request(url, headers={"Authorization": f"Bearer {self.token()}"})
+        with urllib.request.urlopen(request, timeout=60) as response:
+            return response.read().decode()
+
+    def _dashboard(self) -> str:
+        """Ray takes the next port when its usual one is busy, so ask the process."""
+        for process in self.processes():
+            if "dashboard/dashboard.py" in title_of(process):
+                ports = {c.laddr.port for c in process.net_connections() if c.status == "LISTEN"}
+                return f"http://127.0.0.1:{min(port for port in ports if port >= 8265)}"
+        raise RuntimeError("Ray's dashboard is not running")
+
+    def _write(self, config: dict[str, Any]) -> Path:
+        config = copy.deepcopy(config)
+        config["http_options"] = {"host": "127.0.0.1", "port": self.port}
+        path = self.folder / "config.yaml"
+        path.write_text(yaml.safe_dump(config))
+        return path
+
+
+def _is_alive(pid: int) -> bool:
+    return psutil.pid_exists(pid) and bool(title_of(psutil.Process(pid)))

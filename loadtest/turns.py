@@ -1,0 +1,123 @@
+"""Reading a chat completion from any OpenAI-style server, and finding its faults."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+Json = dict[str, Any]
+_MARKER = re.compile(r"<\|(tool_call|im_|open\||close\||sep\||end_of_msg)|</?think>")
+
+
+@dataclass
+class Call:
+    id: str
+    name: str
+    arguments: str = ""
+
+
+@dataclass
+class Turn:
+    reasoning: str = ""
+    content: str = ""
+    calls: list[Call] = field(default_factory=list)
+    finish: str | None = None
+    usage: Json = field(default_factory=dict)
+    error: str | None = None
+    _by_index: dict[int, Call] = field(default_factory=dict, compare=False, repr=False)
+
+    def read_line(self, line: bytes) -> bool:
+        """Takes one line of a stream, and tells whether it carried output."""
+        payload = line[5:].strip()
+        if not line.startswith(b"data:") or payload in (b"", b"[DONE]"):
+            return False
+        try:
+            return self.read(json.loads(payload))
+        except (ValueError, AttributeError, TypeError):
+            self.error = "an event that is no chat chunk"
+            return False
+
+    def read(self, document: Json) -> bool:
+        """Takes a chunk, or a whole reply."""
+        if document.get("error"):
+            self.error = "an error event"
+        choice = (document.get("choices") or [{}])[0]
+        self.usage = document.get("usage") or choice.get("usage") or self.usage
+        self.finish = choice.get("finish_reason") or self.finish
+        delta = choice.get("delta") or choice.get("message") or {}
+        reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+        self.reasoning += reasoning
+        self.content += delta.get("content") or ""
+        for fragment in delta.get("tool_calls") or ():
+            self._read_fragment(fragment)
+        return bool(reasoning or delta.get("content") or delta.get("tool_calls"))
+
+    def _read_fragment(self, fragment: Json) -> None:
+        """Some servers give every fragment index 0 and a fresh id, so only a name opens a call."""
+        function, index = fragment.get("function") or {}, fragment.get("index") or 0
+        if function.get("name"):
+            self.calls.append(Call(fragment.get("id") or "", function["name"]))
+            self._by_index[index] = self.calls[-1]
+        if not self.calls:
+            self.error = "arguments before any call"
+            return
+        self._by_index.get(index, self.calls[-1]).arguments += function.get("arguments") or ""
+
+    @property
+    def cached_tokens(self) -> int:
+        details = self.usage.get("prompt_tokens_details") or {}
+        return details.get("cached_tokens") or self.usage.get("cached_tokens") or 0
+
+    def has_complete_call(self) -> bool:
+        return bool(self.calls) and (
+            len(self.calls) > 1
+            or self.finish is not None
+            or (
+                self.calls[0].arguments.endswith("}") and _load(self.calls[0].arguments) is not None
+            )
+        )
+
+    def faults(self, validators: dict[str, Any], used_ids: set[str]) -> tuple[list[str], int]:
+        """What is wrong with the turn, and how many of its calls are valid."""
+        faults = [self.error] if self.error else []
+        if self.finish is None:
+            faults.append("a stream with no finish")
+        if _MARKER.search(self.reasoning) or _MARKER.search(self.content):
+            faults.append("a marker in text")
+        valid, ids = 0, set()
+        cut = self.finish in ("length", None)  # the last call is then no one's fault
+        for call in self.calls[:-1] if cut else self.calls:
+            if call.name not in validators:
+                faults.append("an undeclared tool")
+            elif not validators[call.name].is_valid(_load(call.arguments)):
+                faults.append("arguments that break the schema")
+            elif call.id in used_ids or call.id in ids:
+                faults.append("a repeated id")
+            else:
+                valid += 1
+            ids.add(call.id)
+        return faults, valid
+
+    def message(self) -> Json:
+        message: Json = {
+            "role": "assistant",
+            "content": self.content,
+            "reasoning_content": self.reasoning,
+        }
+        if self.calls:
+            message["tool_calls"] = [
+                {
+                    "id": c.id,
+                    "type": "function",
+                    "function": {"name": c.name, "arguments": c.arguments},
+                }
+                for c in self.calls
+            ]
+        return message
+
+
+def _load(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return None
