@@ -33,7 +33,13 @@ UNITS = {TURNS: "POST", CALLS: "count", TOKENS: "count", CACHE_HITS: "percent"} 
 def _add_options(parser: Any) -> None:
     add = parser.add_argument
     add("--model", default="kimi")
-    add("--api-key", default="", env_var="KIMI_API_KEY", is_secret=True)
+    add(
+        "--api-key",
+        default="",
+        env_var="KIMI_API_KEY",
+        is_secret=True,
+        help="the first, if several",
+    )
     add("--history-tokens", type=int, default=2_000, help="a conversation's size at its start")
     add("--turns", type=int, default=20, help="turns before a user starts a new conversation")
     add("--tool-count", type=int, default=16)
@@ -115,7 +121,7 @@ class CodingAgent(FastHttpUser):
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         headers = {"Content-Type": "application/json"}
         if options.api_key:
-            headers["Authorization"] = f"Bearer {options.api_key}"
+            headers["Authorization"] = f"Bearer {options.api_key.split(',')[0]}"
         # The session would time only the headers, so this goes straight to its client.
         url = f"{(self.host or '').rstrip('/')}/v1/chat/completions"
         pool = self.client.client.clientpool.get_client(url)

@@ -127,7 +127,7 @@ async def long_history(target: Target) -> Json:
     turns = [reply.turn for reply in replies]
     for turn in turns:
         if turn.finish != "length" or not (
-            turn.reasoning and target.script.reasoning.startswith(turn.reasoning)
+            turn.reasoning and target.script.reasoning.startswith(turn.reasoning.strip())
         ):
             raise AssertionError(f"a wrong reply: {turn}")
     prompt_tokens = statistics.mean(turn.usage["prompt_tokens"] for turn in turns)

@@ -1,10 +1,13 @@
 """What the tests share: Kimi's vocabulary, the cases, and the pipeline without Ray."""
 
+import base64
+import io
 import json
 import os
 from functools import cache
 from pathlib import Path
 
+import PIL.Image
 import pytest
 
 from app.errors import ConfigError
@@ -69,6 +72,13 @@ WRITE = tool(
 
 def call(call_id, name="get_weather", arguments='{"city": "Oslo"}'):
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def image_part(width, height, colour="red"):
+    data = io.BytesIO()
+    PIL.Image.new("RGB", (width, height), colour).save(data, "PNG")
+    url = "data:image/png;base64," + base64.b64encode(data.getvalue()).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def case_request(case):

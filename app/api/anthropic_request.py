@@ -163,7 +163,8 @@ def _from_user(blocks: list[Json], where: str) -> list[Message]:
             continue
         content = _parts(block.get("content") or "", f"{here}.content")
         if block.get("is_error"):  # Kimi's format has no flag for it
-            content.insert(0, "Error: ")
+            first = content.pop(0) if content and isinstance(content[0], str) else ""
+            content.insert(0, f"Error: {first}")
         results.append(Message("tool", content, call_id=body.text_of(block, "tool_use_id", here)))
     return [*results, Message("user", parts)] if parts or not results else results
 

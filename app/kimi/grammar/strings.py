@@ -6,7 +6,7 @@ token when it compiles; a repetition of a rule would cost it some 80 ms at every
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from app.kimi.formats import escape_attribute
 from app.kimi.grammar.rules import Ref, Rules, Symbols, literal
@@ -95,12 +95,10 @@ class Strings:
                 return
             if most is not None and most > COUNTED_MAX:
                 # The matcher's own counter is free, but takes an escape at its written length.
-                limit = min(most + len(self.spelling.end), 2**30)
-                yield [
-                    self.rule(
-                        ("most", least, most), lambda: [[self.sized(least)]], f"max_chars={limit}"
-                    )
-                ]
+                end = self.spelling.end
+                inner = Strings(self.rules, replace(self.spelling, end=(), then=end[0])) if end else self
+                option = f"max_chars={min(most, 2**30)}"
+                yield [inner.rule((option, least), lambda: [[inner.sized(least)]], option), *end]
             elif least > COUNTED_MIN:
                 plain = _class(_points(self.spelling.reserved))
                 yield [f"{plain}{{{least - COUNTED_MIN}}}", self.sized(COUNTED_MIN)]

@@ -1,0 +1,145 @@
+"""`kimi-serve check`: whether a config can work, before any GPU is rented."""
+
+import itertools
+import math
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from app import capacity
+from app.engine.arguments import engine_arguments
+from app.errors import ConfigError
+from app.settings import Settings, load_settings, unknown_key
+from app.shipped import config_names, config_text
+
+IMPORT_PATH = "app.main:build"
+DEFAULT_UTILIZATION = 0.92  # vLLM's
+DEPLOYMENTS = ("Ingress", "Renderer", "Engine", "Parser")
+
+
+def check(config: str, gpu: str | None, gpus_per_node: int) -> int:
+    memory_gib = capacity.gpu_memory_gib(gpu) if gpu else None
+    settings = load_settings(_application(config).args)
+    arguments = engine_arguments(settings)
+    print(f"Model:    {settings.model} (family {settings.family})")
+    if settings.worker != "gpu":
+        print(f"Hardware: no GPU. The {settings.worker} worker is not Kimi.")
+    elif model := capacity.MODELS.get(settings.family or ""):
+        _check_layout(settings, model, gpus_per_node)
+        if memory_gib:
+            _check_fit(settings, model, memory_gib, arguments.gpu_memory_utilization or DEFAULT_UTILIZATION)
+    print("The config is valid.")
+    return 0
+
+
+def _application(config: str) -> Any:
+    from ray.serve.schema import DeploymentSchema, ServeApplicationSchema, ServeDeploySchema
+
+    shipped = config in config_names() and not Path(config).is_file()
+    try:
+        document = yaml.safe_load(config_text(config) if shipped else Path(config).read_bytes())
+        applications = ServeDeploySchema.model_validate(document).applications
+    except OSError as error:
+        raise ConfigError(f"cannot read {config}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{config} is not valid YAML: {error}") from None
+    except ValidationError as error:
+        problems = (
+            f"{'.'.join(map(str, e['loc'])) or 'the file'}: {e['msg']}" for e in error.errors()
+        )
+        raise ConfigError(f"{config} is not a Serve config: {'; '.join(problems)}") from None
+    # Serve itself ignores a key that it does not know.
+    _refuse_unknown(document, ServeDeploySchema.model_fields, "the config")
+    for application in document["applications"]:
+        _refuse_unknown(application, ServeApplicationSchema.model_fields, "the application")
+        for deployment in application.get("deployments", ()):
+            _refuse_unknown([deployment["name"]], DEPLOYMENTS, "deployments")
+            _refuse_unknown(deployment, DeploymentSchema.model_fields, deployment["name"])
+    for application in applications:
+        if application.import_path == IMPORT_PATH:
+            return application
+    raise ConfigError(f"{config} has no application whose import_path is {IMPORT_PATH}")
+
+
+def _refuse_unknown(keys: Any, known: Any, place: str) -> None:
+    for key in keys:
+        if key not in known:
+            raise ConfigError(unknown_key(str(key), known, place))
+
+
+def _check_layout(settings: Settings, model: capacity.Model, gpus_per_node: int) -> None:
+    engine, tensor = settings.engine, settings.tensor_parallel
+    nodes = math.ceil(settings.gpus / gpus_per_node)
+    print(
+        f"GPUs:     {settings.gpus} a replica (tensor {tensor} x pipeline {settings.pipeline_parallel})"
+    )
+    print(f"Nodes:    {nodes} a replica, with {gpus_per_node} GPUs each")
+    print(f"Disk:     {math.ceil(model.weights_gb * 1.1)} GB, for {model.weights_gb} GB of weights")
+    print("Memory:   700 GiB a GPU node is known to do, with 64 GiB of it shared; 8 GiB a CPU node")
+    context_parallel = engine.get("decode_context_parallel_size", 1)
+    faults = {
+        "Kimi's checkpoints need their own code: set args.engine.trust_remote_code to true": not engine.get(
+            "trust_remote_code"
+        ),
+        f"tensor_parallel_size must divide the model's {model.attention_heads} attention heads": (
+            model.attention_heads or tensor
+        )
+        % tensor,
+        "decode_context_parallel_size must divide tensor_parallel_size": context_parallel < 1
+        or tensor % context_parallel,
+        f"{tensor} tensor-parallel GPUs do not fit on one node: set tensor_parallel_size to "
+        f"{gpus_per_node} and pipeline_parallel_size to {nodes}": tensor > gpus_per_node,
+        f"the model's context is {model.context} tokens: lower max_model_len": _context(
+            settings, model
+        )
+        > model.context,
+        "set only one of mm_encoder_tp_mode and language_model_only": engine.get(
+            "language_model_only"
+        )
+        and "mm_encoder_tp_mode" in engine,
+        "gpu_memory_utilization must be above 0 and at most 1": not 0
+        < engine.get("gpu_memory_utilization", 1)
+        <= 1,
+    }
+    if found := [fault for fault, present in faults.items() if present]:
+        raise ConfigError("; ".join(found))
+
+
+def _context(settings: Settings, model: capacity.Model) -> int:
+    """-1 asks vLLM for the longest that fits."""
+    context = settings.engine.get("max_model_len") or model.context
+    if type(context) is not int:
+        raise ConfigError("args.engine.max_model_len must be an integer")
+    return context
+
+
+def _check_fit(
+    settings: Settings, model: capacity.Model, memory_gib: float, utilization: float
+) -> None:
+    gib = capacity.cache_gib(model, settings.gpus, memory_gib, utilization)
+    if gib <= 0:
+        if capacity.cache_gib(model, 1024, memory_gib, utilization) <= 0:
+            raise ConfigError("the weights do not fit on any number of these GPUs: use larger ones")
+        stages = next(
+            stages
+            for stages in itertools.count(settings.pipeline_parallel)
+            if capacity.cache_gib(model, stages * settings.tensor_parallel, memory_gib, utilization)
+            > 0
+        )
+        raise ConfigError(
+            f"the weights do not fit: each GPU is {-gib:.0f} GiB short. Use larger GPUs, or raise "
+            f"args.engine.pipeline_parallel_size to at least {stages}"
+        )
+    tokens, context = capacity.cache_tokens(model, settings, gib), _context(settings, model)
+    print(f"Cache:    about {tokens:,} tokens ({gib:.0f} GiB a GPU, after the weights)")
+    if tokens < context:
+        raise ConfigError(
+            f"one full context of {context:,} tokens does not fit in the cache. Lower max_model_len, "
+            "set kv_cache_dtype to fp8, or raise decode_context_parallel_size"
+        )
+    if context > 0:
+        print(
+            f"Context:  {context:,} tokens fit, and {tokens - context:,} remain for other requests"
+        )
