@@ -17,7 +17,11 @@ controller_options:
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
       RAY_SERVE_HAPROXY_NBTHREAD: "1"
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
-      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "5000"
+      RAY_SERVE_HAPROXY_METRICS_ENABLED: "0"
+      RAY_SERVE_HAPROXY_TUNE_BUFSIZE: "65536"
+      MALLOC_MMAP_THRESHOLD_: "8388608"
+      MALLOC_TRIM_THRESHOLD_: "33554432"
 
 applications:
   - name: kimi
@@ -58,8 +62,8 @@ applications:
         autoscaling_config:
           min_replicas: 1
           max_replicas: 8
-          target_ongoing_requests: 4
-          upscale_delay_s: 10
+          target_ongoing_requests: 8
+          upscale_delay_s: 40
           downscale_delay_s: 300
       - name: Parser
         ray_actor_options: {num_cpus: 1}

@@ -82,11 +82,11 @@ class Server:
             Path(kept, f"{self.folder.name}.log").write_text(self.log())
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def spawn(self, *command: object) -> None:
+    def spawn(self, *command: object, **variables: str) -> None:
         with (self.folder / "output.log").open("ab") as log:
             self._commands.append(
                 subprocess.Popen(
-                    list(map(str, command)), env=self.environment, stdout=log,
+                    list(map(str, command)), env=self.environment | variables, stdout=log,
                     stderr=subprocess.STDOUT, stdin=subprocess.DEVNULL, start_new_session=True,
                 )
             )  # fmt: skip
@@ -157,6 +157,23 @@ class Product(Server):
         self.wait_until_settled()
         return self
 
+    def start_head(self, *options: str) -> str:
+        """Starts a Ray cluster for `run` to join, and returns its address."""
+        generate = [str(BIN / "ray"), "get-auth-token", "--generate"]
+        subprocess.run(generate, env=self.environment, check=True, capture_output=True)
+        port = free_port()
+        self.start_node("--head", f"--port={port}", *options)
+        return f"127.0.0.1:{port}"
+
+    def start_node(self, *options: str, **variables: str) -> None:
+        def started() -> int:
+            return self.log().count("Ray runtime started")
+
+        (self.folder / "output.log").touch()
+        before = started()
+        self.spawn(BIN / "ray", "start", "--block", *options, PYTHONUNBUFFERED="1", **variables)
+        wait_for(lambda: started() > before, 120, "a Ray node")
+
     def deploy(self, config: dict[str, Any]) -> None:
         """Applies a changed config to the running server."""
         command = [BIN / "serve", "deploy", self._write(config), "--address", self._dashboard()]
@@ -198,6 +215,12 @@ class Product(Server):
         return "".join(
             self._get(f"http://{address}/metrics") for address in self.metrics_addresses()
         )
+
+    def replica_logs(self, deployment: str = "") -> str:
+        logs = (self.folder / "ray" / "session_latest" / "logs" / "serve").glob(
+            f"replica_kimi_{deployment}*"
+        )
+        return "".join(path.read_text(errors="replace") for path in logs)
 
     def token(self) -> str:
         return (self.folder / ".ray" / "auth_token").read_text().strip()

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+import shutil
 from functools import cache
 from pathlib import Path
 
@@ -25,6 +26,12 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def missing(reason):
     """Skips, except in CI, where nothing may be missing."""
     (pytest.fail if os.environ.get("KIMI_TESTS_MUST_RUN") else pytest.skip)(reason)
+
+
+def program(name):
+    """A program that `.ci/install-tools` provides."""
+    path = f"{ROOT / '.tools' / 'k8s' / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    return shutil.which(name, path=path) or missing(f"{name} is missing; run .ci/install-tools")
 
 
 @cache

@@ -25,7 +25,7 @@ class _EndedEarly(Exception):
 class Parser:
     async def __init__(self, settings: Settings, engine: Any) -> None:  # type: ignore[misc]
         self._settings, self._engine = settings, engine
-        self._generate = engine.generate
+        self._generate = routing.method_of(engine, "generate")
         self._replying = Replying(settings)
         self._inbox, self._outbox = Inbox(Step), Outbox()
         await self._inbox.listen()

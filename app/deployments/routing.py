@@ -30,6 +30,13 @@ def enter(request_id: str) -> None:
     _set_request_context(request_id=request_id, _internal_request_id=uuid.uuid4().hex)
 
 
+def method_of(handle: Any, name: str) -> Any:
+    """Serve's default, cloudpickle, calls into Python for every object of a message."""
+    return handle.options(
+        method_name=name, request_serialization="pickle", response_serialization="pickle"
+    )
+
+
 def call(method: Any, request_id: str, route: Route, *args: Any) -> Any:
     enter(request_id)
     return method.remote(*args, route=route)

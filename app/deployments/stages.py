@@ -23,7 +23,8 @@ _FIRST_USER_MESSAGE = re.compile(rb'"role" ?: ?"user"')
 class Stages:
     def __init__(self, settings: Settings, renderer: Any, parser: Any) -> None:
         self._settings, self._renderer, self._parser = settings, renderer, parser
-        self._render, self._reply = renderer.render, parser.reply
+        self._render = routing.method_of(renderer, "render")
+        self._reply = routing.method_of(parser, "reply")
         self._inbox = Inbox(Piece)
         self._probe: asyncio.Task[int | None] | None = None
         self._probed_at = 0.0

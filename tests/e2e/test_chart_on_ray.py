@@ -1,0 +1,58 @@
+"""The rendered RayService, on a local Ray cluster with one node for each of its pods."""
+
+import subprocess
+
+import psutil
+
+from loadtest.chaos import essence, request_body
+from loadtest.servers import BIN, free_port, title_of, wait_for
+from tests.e2e.client import KEYS, TOOLS, assert_fits, disturbed, post
+from tests.k8s.chart import container, groups, render, serve_config, variables
+from tests.support import HELLO, calls_of, pipeline, tokenizer_for
+
+HEAD, CPU, GPUS, SPARE = "127.0.0.1", "127.0.0.2", ["127.0.0.3", "127.0.0.4"], "127.0.0.5"
+
+
+def start_options(group):
+    parameters = group["rayStartParams"] | {"object-store-memory": 100 << 20}
+    return [f"--{name}={value}" for name, value in parameters.items()]
+
+
+def start_pod(server, head, group, address):
+    """Pods have a network each. Here they share one, so each takes ports of its own."""
+    literal = {name: value for name, value in variables(group).items() if value}
+    if "KIMI_API_KEYS" in variables(group):
+        literal["KIMI_API_KEYS"] = KEYS[0]
+    first = 10_000 + 1_000 * int(address.rpartition(".")[2])
+    server.start_node(
+        f"--address={head}", f"--node-ip-address={address}", *start_options(group),
+        f"--dashboard-agent-listen-port={free_port()}",
+        f"--min-worker-port={first + 10_000}", f"--max-worker-port={first + 10_999}",
+        **literal, VLLM_HOST_IP=address,
+    )  # fmt: skip
+
+
+def test_each_stage_lands_on_its_group_and_an_engine_spans_two_nodes(launcher):
+    small = {"tensor_parallel_size": 1, "decode_context_parallel_size": 1, "kv_cache_dtype": "auto"}
+    args = {"worker": "replay", "family": "k2.6", "tokenizer": tokenizer_for("k2.6"), "engine": small}
+    documents = render("kimi-k2-instruct", {"args": args, "gpu": {"perNode": 1}})
+    pods = groups(documents)
+    assert pods["gpu"]["numOfHosts"] == len(GPUS)
+    server = launcher.fresh(variables(pods["head"]))
+    head = server.start_head(*start_options(pods["head"]))
+    start_pod(server, head, pods["cpu"], CPU)
+    for address in GPUS:
+        start_pod(server, head, pods["gpu"], address)
+    server.deploy(serve_config(documents))  # through the dashboard, as the operator does
+    server.wait_until_healthy()
+
+    def nodes(*stages):
+        return {replica["node_ip"] for stage in stages for replica in server.replicas(stage, None)}
+
+    assert nodes("Ingress", "Renderer", "Parser") == {CPU}
+    assert nodes("Engine") < set(GPUS)
+    workers = server.processes("ray::RayWorker")
+    assert len({worker.ppid() for worker in workers}) == 2, "each is a child of its node's raylet"
+    request = {"messages": HELLO, "tools": TOOLS, "tool_choice": "required"}
+    assert post(server, request, key=None).status_code == 401
+    assert_fits(*calls_of(post(server, request).json()["choices"][0])[0])

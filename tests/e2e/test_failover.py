@@ -1,0 +1,120 @@
+"""R36: streams outlive the processes that serve them."""
+
+import asyncio
+import time
+
+import openai
+import pytest
+
+from loadtest.chaos import CORE, chaos, doubled_config, essence, request_body, victims
+from loadtest.servers import shipped_config, wait_for
+from tests.e2e.client import assert_fits, disturbed, get, post, scripted, sdk, total
+from tests.support import HELLO, pipeline, tokenizer_for
+
+IN_A_CALL = b'"arguments":"{'
+
+
+def doubled(**args):
+    return doubled_config(tokenizer=tokenizer_for("k2.6"), stall_timeout_s=15, **args)
+
+
+@pytest.fixture
+def pair(launcher):
+    server = launcher.shared("doubled", doubled())
+    server.wait_until_settled()
+    return server
+
+
+def assert_survive(server, disturb, bodies=None):
+    """Disturbs the server in the middle of grammar-constrained calls."""
+    bodies = bodies or [request_body(pipeline("k2.6").vocabulary, seed) for seed in range(16)]
+    expected = list(map(essence, disturbed(server, bodies, IN_A_CALL, lambda: None)))
+    replies = disturbed(server, bodies, IN_A_CALL, disturb)
+    assert None not in expected and list(map(essence, replies)) == expected
+    for reply in replies:
+        assert_fits("write_file", reply.turn.calls[0].arguments)
+    return replies
+
+
+def resumes(server, stage):
+    return server.replica_logs().count(f"Lost the {stage} replica")
+
+
+@pytest.mark.parametrize(
+    ("kind", "stage"), [("Parser", "Parser"), ("Engine", "Engine"), (CORE, "Engine")]
+)
+def test_a_call_resumes_on_the_other_replica(pair, kind, stage):
+    before = resumes(pair, stage)
+    assert_survive(pair, victims(pair, kind)[0].kill)
+    assert resumes(pair, stage) > before
+    wait_for(lambda: total(pair, "kimi_failovers_total", stage=stage), 60, "the metric")
+
+
+def test_a_stalled_engine_is_replaced(pair):
+    core = victims(pair, CORE)[0]
+    replies = assert_survive(pair, core.suspend)
+    assert any(b": waiting\n" in reply.body for reply in replies)
+    wait_for(lambda: core not in victims(pair, CORE) and pair.settled(), 300, "a new Engine")
+
+
+def test_a_renderers_death_is_not_seen(pair):
+    before = resumes(pair, "Renderer")
+    for renderer in victims(pair, "Renderer"):
+        renderer.kill()
+    assert post(pair, {"messages": HELLO}).status_code == 200
+    assert resumes(pair, "Renderer") > before
+
+
+def test_the_chaos_run_loses_nothing(pair):
+    counts = asyncio.run(chaos(pair, pipeline("k2.6").vocabulary, streams=50, kills=3, seed=1))
+    assert (counts["lost"], counts["changed"], counts["kills"]) == (0, 0, 3)
+
+
+def single(**args):
+    return shipped_config("replay", tokenizer=tokenizer_for("k2.6"), max_resumes=1, **args)
+
+
+def test_scaling_down_and_a_rollout_cut_no_stream(pair):
+    """Every replica of every stage is replaced, under streams that outlast the 20 s for which Ray
+    drains by default and the 120 s that HAProxy does."""
+    kimi, stages = pipeline("k2.6"), ("Ingress", "Renderer", "Parser", "Engine")
+    old = {replica["pid"] for stage in stages for replica in pair.replicas(stage)}
+    before = pair.replica_logs().count("resuming on another")
+    words = " on" * 11_000
+    bodies = [
+        scripted(kimi.ids(words), stream=True, reasoning_effort="none", prompt_cache_key=str(key))
+        for key in range(8)
+    ]
+
+    def roll_out():
+        pair.deploy(single())
+        deadline = time.monotonic() + 400
+        while old & {r["pid"] for stage in stages for r in pair.replicas(stage, None)}:
+            assert post(pair, {"messages": HELLO, "max_tokens": 3}).status_code == 200
+            assert time.monotonic() < deadline, "the old replicas never stopped"
+            time.sleep(1)
+
+    replies = disturbed(pair, bodies, b" on", roll_out)
+    assert [(r.turn.content, r.turn.finish) for r in replies] == [(words, "stop")] * 8
+    assert pair.replica_logs().count("resuming on another") == before
+
+
+def test_a_lone_engine_is_waited_for_and_a_second_death_is_an_error(launcher):
+    server = launcher.shared("doubled", single())
+    server.deploy(single())  # does nothing after the rollout above
+    wait_for(lambda: len(server.replicas("Engine", None)) == 1 and server.settled(), 400, "one")
+
+    def kill_the_engine():
+        victims(server, "Engine")[0].kill()
+        wait_for(lambda: get(server, "/health").status_code == 503, 30, "/health to fail")
+
+    assert all(b": waiting\n" in r.body for r in assert_survive(server, kill_the_engine) if r.body[0] != ord("{"))
+
+    ids = pipeline("k2.6").ids(" on") * 5_000
+    stream = sdk(server).chat.completions.create(
+        model="kimi", messages=HELLO, stream=True, extra_body={"replay": {"token_ids": ids}}
+    )
+    with pytest.raises(openai.APIError, match="2 Engine replicas failed"):
+        for place, _ in enumerate(stream):
+            if place in (5, 200):
+                wait_for(lambda: victims(server, CORE), 60, "an Engine")[0].kill()

@@ -1,0 +1,63 @@
+"""K3 on the replay worker, with Moonshot's refusals on and room for few requests."""
+
+import asyncio
+import json
+
+import pytest
+
+from loadtest.chaos import victims
+from loadtest.servers import shipped_config
+from loadtest.wire import http_request, send
+from tests.e2e.client import TOOLS, assert_fits, disturbed, post, scripted
+from tests.support import HELLO, WRITE, calls_of, fold_chunks, pipeline, sse_events, tokenizer_for
+
+
+@pytest.fixture
+def k3(launcher):
+    config = shipped_config(
+        "replay", family="k3", tokenizer=tokenizer_for("k3"), strict_api=True, replay_step_ms=10,
+        max_waiting_requests=2, engine={"max_num_seqs": 4},
+    )  # fmt: skip
+    return launcher.shared("k3", config, {"HF_HUB_OFFLINE": "1"})
+
+
+def test_a_tool_loop_with_tools_declared_on_a_message(k3):
+    messages, ids = [*HELLO, {"role": "system", "tools": TOOLS}], []
+    for _ in range(4):
+        request = {"messages": messages, "tool_choice": "required"}
+        reply = post(k3, request).json()
+        choice = reply["choices"][0]
+        streamed = fold_chunks(sse_events(post(k3, request | {"stream": True}).content))
+        assert calls_of(streamed) == calls_of(choice) != []
+        assert reply["usage"]["prompt_tokens"] == len(pipeline("k3").prompt(request).token_ids) - 3
+        messages.append(choice["message"])
+        for call in choice["message"]["tool_calls"]:
+            assert_fits(**call["function"])
+            ids.append(call["id"])
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": "done"})
+    assert len(set(ids)) == len(ids)
+
+
+def test_strict_api(k3):
+    assert post(k3, {"messages": HELLO, "top_p": 0.5}).json()["error"]["param"] == "top_p"
+
+
+def test_past_capacity_is_a_429_and_the_admitted_finish(k3):
+    request = http_request(scripted(pipeline("k3").ids(" on") * 300, max_tokens=300, stream=True))
+
+    async def flood():
+        return await asyncio.gather(*(send(k3.port, request) for _ in range(30)))
+
+    replies = asyncio.run(flood())
+    refused = [reply for reply in replies if reply.status == 429]
+    assert len(refused) == 24
+    assert all(b"retry-after: 1" in reply.arrivals[0][1].lower() for reply in refused)
+    assert [reply.turn.finish for reply in replies if reply.status != 429] == ["length"] * 6
+
+
+def test_a_k3_call_keeps_its_id_when_the_only_parser_dies(k3):
+    arguments = json.dumps({"path": "a", "content": "line\n" * 200})
+    body = scripted(pipeline("k3").turn_ids("write_file", arguments), tools=[WRITE], stream=True)
+    (reply,) = disturbed(k3, [body], b"line", victims(k3, "Parser")[0].kill)
+    assert [(call.name, call.arguments) for call in reply.turn.calls] == [("write_file", arguments)]
+    assert reply.body.count(b'"id":"call_') == 1

@@ -1,0 +1,75 @@
+"""The other shipped configs: the small model, and the GPU path as far as it goes without one."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from loadtest.servers import shipped_config, wait_for
+from tests.e2e.client import TOOLS, assert_fits, post
+from tests.support import HELLO, calls_of, fold_chunks, missing, sse_events, tokenizer_for, tool
+
+
+@pytest.fixture
+def small(launcher):
+    config = shipped_config("local")
+    args = config["applications"][0]["args"]
+    try:
+        args["model"] = snapshot_download(args["model"], allow_patterns=["*.json", "*.safetensors"])
+    except OSError as error:
+        missing(f"{args['model']} could not be fetched from the hub: {error}")
+    return launcher.shared("local", config, {"HF_HUB_OFFLINE": "1"})
+
+
+def ask(server, text, **fields):
+    request = {"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": 24}
+    return post(server, request | fields).json()["choices"][0]["message"]["content"]
+
+
+def test_the_small_model_answers_alike_alone_and_in_a_batch(small):
+    questions = ["What is the capital of France?", "What colour is the sky?", "Name a fruit."]
+    alone = [ask(small, question) for question in questions]
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(lambda question: ask(small, question), questions)) == alone
+    assert "Paris" in alone[0]
+    assert "NOT Kimi" in small.replica_logs("Engine")
+
+
+def test_a_seed_fixes_the_sample(small):
+    first, again, other = (ask(small, "Write a poem.", temperature=1, seed=s) for s in (1, 1, 2))
+    assert first == again != other
+
+
+def test_the_grammar_gets_a_valid_call_from_a_model_that_never_saw_one(small):
+    properties = {"city": {"type": "string", "maxLength": 20}, "unit": {"enum": ["C", "F"]}}
+    weather = tool("get_weather", properties, ["city", "unit"])
+    request = {"messages": [{"role": "user", "content": "Weather in Paris?"}], "tools": [weather]}
+    request |= {"tool_choice": "required", "parallel_tool_calls": False, "stream": True}
+    for seed in range(3):
+        choice = fold_chunks(sse_events(post(small, request | {"seed": seed}).content))
+        assert choice["finish_reason"] == "tool_calls"
+        assert_fits(*calls_of(choice)[0], [weather])
+
+
+def test_only_the_replay_worker_takes_a_script(small):
+    refusal = post(small, {"messages": HELLO, "replay": {"token_ids": [1]}})
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "replay")
+
+
+def test_the_gpu_config_says_that_it_has_no_gpus(launcher):
+    server = launcher.fresh({"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"})
+    server.run(shipped_config("kimi"))
+    wait_for(lambda: "serve run configs/local.yaml" in server.log(), 180, "the message")
+    assert "needs 8 GPUs, and this Ray cluster has 0" in server.log()
+
+
+def test_the_gpu_config_at_tensor_parallel_2_on_logical_gpus(launcher):
+    server = launcher.fresh()
+    address = server.start_head("--num-gpus=2", "--num-cpus=4")
+    config = shipped_config(
+        "kimi", worker="replay", tokenizer=tokenizer_for("k2.6"), engine={"tensor_parallel_size": 2}
+    )
+    server.start(config, "--address", address)
+    request = {"messages": HELLO, "tools": TOOLS, "tool_choice": "required"}
+    assert_fits(*calls_of(post(server, request).json()["choices"][0])[0])
+    assert len(server.processes("ray::RayWorker")) == 2
