@@ -53,7 +53,7 @@ def cache_gib(model: Model, gpus: int, memory_gib: float, utilization: float) ->
 
 
 def cache_tokens(model: Model, settings: Settings, gib: float) -> int:
-    """Tensor-parallel ranks each hold the whole cache. Pipeline and context parallelism split it."""
+    """Each tensor-parallel rank holds it all. Pipeline and context parallelism split it."""
     halved = str(settings.engine.get("kv_cache_dtype", "")).startswith("fp8")
     shards = settings.pipeline_parallel * settings.engine.get("decode_context_parallel_size", 1)
     return int(gib * GIB * shards / (model.cache_bytes_a_token / (2 if halved else 1)))

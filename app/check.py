@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,9 @@ def check(config: str, gpu: str | None, gpus_per_node: int) -> int:
     elif model := capacity.MODELS.get(settings.family or ""):
         _check_layout(settings, model, gpus_per_node)
         if memory_gib:
-            _check_fit(settings, model, memory_gib, arguments.gpu_memory_utilization or DEFAULT_UTILIZATION)
+            _check_fit(
+                settings, model, memory_gib, arguments.gpu_memory_utilization or DEFAULT_UTILIZATION
+            )
     print("The config is valid.")
     return 0
 
@@ -70,41 +73,36 @@ def _refuse_unknown(keys: Any, known: Any, place: str) -> None:
 
 
 def _check_layout(settings: Settings, model: capacity.Model, gpus_per_node: int) -> None:
-    engine, tensor = settings.engine, settings.tensor_parallel
-    nodes = math.ceil(settings.gpus / gpus_per_node)
-    print(
-        f"GPUs:     {settings.gpus} a replica (tensor {tensor} x pipeline {settings.pipeline_parallel})"
-    )
-    print(f"Nodes:    {nodes} a replica, with {gpus_per_node} GPUs each")
+    tensor, pipeline = settings.tensor_parallel, settings.pipeline_parallel
+    print(f"GPUs:     {settings.gpus} a replica (tensor {tensor} x pipeline {pipeline})")
+    print(f"Nodes:    {math.ceil(settings.gpus / gpus_per_node)} a replica")
     print(f"Disk:     {math.ceil(model.weights_gb * 1.1)} GB, for {model.weights_gb} GB of weights")
     print("Memory:   700 GiB a GPU node is known to do, with 64 GiB of it shared; 8 GiB a CPU node")
+    if faults := list(_faults(settings, model, gpus_per_node)):
+        raise ConfigError("; ".join(faults))
+
+
+def _faults(settings: Settings, model: capacity.Model, gpus_per_node: int) -> Iterator[str]:
+    engine, tensor = settings.engine, settings.tensor_parallel
     context_parallel = engine.get("decode_context_parallel_size", 1)
-    faults = {
-        "Kimi's checkpoints need their own code: set args.engine.trust_remote_code to true": not engine.get(
-            "trust_remote_code"
-        ),
-        f"tensor_parallel_size must divide the model's {model.attention_heads} attention heads": (
-            model.attention_heads or tensor
+    if not engine.get("trust_remote_code"):
+        yield "Kimi's checkpoints need their own code: set args.engine.trust_remote_code to true"
+    if model.attention_heads and model.attention_heads % tensor:
+        yield f"tensor_parallel_size must divide the {model.attention_heads} attention heads"
+    if context_parallel < 1 or tensor % context_parallel:
+        yield "decode_context_parallel_size must divide tensor_parallel_size"
+    if tensor > gpus_per_node:
+        yield (
+            f"{tensor} tensor-parallel GPUs do not fit on one node: set tensor_parallel_size to "
+            f"{gpus_per_node} and pipeline_parallel_size to "
+            f"{math.ceil(settings.gpus / gpus_per_node)}"
         )
-        % tensor,
-        "decode_context_parallel_size must divide tensor_parallel_size": context_parallel < 1
-        or tensor % context_parallel,
-        f"{tensor} tensor-parallel GPUs do not fit on one node: set tensor_parallel_size to "
-        f"{gpus_per_node} and pipeline_parallel_size to {nodes}": tensor > gpus_per_node,
-        f"the model's context is {model.context} tokens: lower max_model_len": _context(
-            settings, model
-        )
-        > model.context,
-        "set only one of mm_encoder_tp_mode and language_model_only": engine.get(
-            "language_model_only"
-        )
-        and "mm_encoder_tp_mode" in engine,
-        "gpu_memory_utilization must be above 0 and at most 1": not 0
-        < engine.get("gpu_memory_utilization", 1)
-        <= 1,
-    }
-    if found := [fault for fault, present in faults.items() if present]:
-        raise ConfigError("; ".join(found))
+    if _context(settings, model) > model.context:
+        yield f"the model's context is {model.context} tokens: lower max_model_len"
+    if engine.get("language_model_only") and "mm_encoder_tp_mode" in engine:
+        yield "set only one of mm_encoder_tp_mode and language_model_only"
+    if not 0 < engine.get("gpu_memory_utilization", 1) <= 1:
+        yield "gpu_memory_utilization must be above 0 and at most 1"
 
 
 def _context(settings: Settings, model: capacity.Model) -> int:
@@ -136,8 +134,8 @@ def _check_fit(
     print(f"Cache:    about {tokens:,} tokens ({gib:.0f} GiB a GPU, after the weights)")
     if tokens < context:
         raise ConfigError(
-            f"one full context of {context:,} tokens does not fit in the cache. Lower max_model_len, "
-            "set kv_cache_dtype to fp8, or raise decode_context_parallel_size"
+            f"one full context of {context:,} tokens does not fit in the cache. Lower "
+            "max_model_len, set kv_cache_dtype to fp8, or raise decode_context_parallel_size"
         )
     if context > 0:
         print(

@@ -44,6 +44,10 @@ class Message(Struct):
     call_id: str = ""  # the call that a tool message answers
     tools: list[Tool] = []  # declared in mid-conversation
 
+    @property
+    def images(self) -> list[Image]:
+        return [part for part in self.parts if isinstance(part, Image)]
+
 
 class AnswerFormat(Struct):
     """The answer must be JSON: any object, or a value that fits `schema`."""
@@ -73,6 +77,9 @@ class Conversation(Struct):
 
     def callable_tools(self) -> list[Tool]:
         return self.tools + [tool for message in self.messages for tool in message.tools]
+
+    def images(self) -> list[Image]:
+        return [p for message in self.messages for p in message.parts if isinstance(p, Image)]
 
 
 class Sampling(Struct):

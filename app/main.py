@@ -29,7 +29,7 @@ def build(args: dict[str, Any]) -> serve.Application:
             kind,
             max_ongoing_requests=2 * MAX_OPEN_REQUESTS,
             graceful_shutdown_timeout_s=DRAIN_S,
-            health_check_period_s=2,
+            health_check_period_s=5,
             health_check_timeout_s=30,
             logging_config={"enable_access_log": False},
             **options,

@@ -45,7 +45,7 @@ class Generation(Struct):
     salt: str
     images: list[bytes]
     image_tokens: list[int]
-    script: list[int] | None  # for the replay worker
+    script: bytes | None  # 32-bit ids, for the replay worker
     written: list[int] = []  # by an Engine that was lost
 
 

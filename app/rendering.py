@@ -3,6 +3,7 @@
 import logging
 import time
 from array import array
+from functools import partial
 from hashlib import blake2b
 from zlib import crc32
 
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 
 from app.api import rules
 from app.api.body import read_json
+from app.api.history import Histories
 from app.api.registry import APIS
 from app.cache import Cache
 from app.conversation import Conversation, Image, Json, Request, Sampling
@@ -51,27 +53,35 @@ class Rendering:
         self._settings, self._family = settings, settings.model_family
         self.vocabulary = load_vocabulary(settings.vocabulary_source, self._family)
         eighth = (settings.prompt_cache_mb << 20) // 8
-        self._segments: SegmentCache = Cache(6 * eighth)
+        self._segments: SegmentCache = Cache(3 * eighth)
+        self._histories = Histories(
+            partial(self._read, "chat"), settings.limits.messages, 3 * eighth
+        )
         self._grammars: Cache[bytes, str] = Cache(eighth)
         self._pictures: Cache[tuple[str, str], Picture] = Cache(eighth)
 
     def read(self, submission: Submission) -> Request:
         settings = self._settings
-        request = APIS[submission.api].read(read_json(submission.body), settings.limits)
+        if submission.api == "chat":
+            request = self._histories.read(submission.body, submission.salt)
+        else:
+            request = self._read(submission.api, submission.body)
         rules.check_request(request, settings.limits)
         if settings.strict_api:
             rules.check_as_moonshot(request)
         return request
 
-    def check_model(self, name: str | None) -> None:
+    def _read(self, api: str, body: bytes) -> Request:
+        return APIS[api].read(read_json(body), self._settings.limits)
+
+    def _check_model(self, name: str | None) -> None:
         served = self._settings.served_model_name
         if name not in (None, served):
             message = f"model: this server has only the model {served!r}"
             raise ApiError(404, message, "model", "model_not_found")
 
-    def job(self, submission: Submission) -> Job:
-        request = self.read(submission)
-        self.check_model(request.model)
+    def job(self, submission: Submission, request: Request) -> Job:
+        self._check_model(request.model)
         salt = submission.salt
         if request.cache_salt:
             salt = blake2b(encode([salt, request.cache_salt]), digest_size=16).hexdigest()
@@ -103,7 +113,7 @@ class Rendering:
             ids = self.vocabulary.encode(text)
             return {"tokens": ids, "counted": len(ids)}
         request = self.read(submission)
-        self.check_model(request.model)
+        self._check_model(request.model)
         prompt = self.prompt(request.conversation, submission.salt)
         return {"tokens": prompt.token_ids, "counted": prompt.counted_tokens}
 
@@ -197,7 +207,7 @@ class Rendering:
 
     def _script(
         self, request: Request, demands: Demands, prompt: Prompt, seed: int
-    ) -> list[int] | None:
+    ) -> bytes | None:
         if self._settings.worker != "replay":
             if request.replay is not None:
                 raise invalid("replay", "only a server with the replay worker takes this field")
@@ -207,7 +217,7 @@ class Rendering:
             return improvise(self._family, self.vocabulary, request.conversation, demands, seed)
         if max(request.replay, default=0) >= len(self.vocabulary.pieces):
             raise invalid("replay.token_ids", "a token id is outside the vocabulary")
-        return request.replay
+        return array("i", request.replay).tobytes()
 
 
 def _affinity(request: Request, salt: str) -> Affinity:

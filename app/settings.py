@@ -31,7 +31,7 @@ class Settings(BaseModel):
 
     enforce_schemas: bool = True
     strict_api: bool = False
-    stream_interval_ms: float = Field(50, ge=0, le=2_000)
+    stream_interval_ms: float = Field(70, ge=0, le=2_000)
     cache_affinity: bool = True
     prompt_cache_mb: int = Field(256, ge=0)
     share_cache_between_keys: bool = False

@@ -28,10 +28,13 @@ applications:
     route_prefix: /
     import_path: app.main:build
     runtime_env:
-      env_vars: *transport
+      env_vars:
+        <<: *transport
+        VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS: "1800"  # a long prefill crosses both nodes in one step
     args:
       model: moonshotai/Kimi-K2-Instruct-0905
       served_model_name: kimi
+      stall_timeout_s: 1830
       engine:
         tensor_parallel_size: 8
         pipeline_parallel_size: 2

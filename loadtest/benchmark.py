@@ -141,7 +141,7 @@ def main() -> None:
         for name in arguments.only or names:
             results[name] = (
                 parser_cost(model) if name == "parser" else _measure(name, model, script)
-            )  # type: ignore[assignment]
+            )
             if arguments.json:
                 arguments.json.write_text(json.dumps(results, indent=1))
     report(results)

@@ -115,7 +115,9 @@ def main() -> int:
     vocabulary = load_vocabulary(settings.vocabulary_source, settings.model_family)
     with Product() as product:
         product.start(config)
-        counts = asyncio.run(chaos(product, vocabulary, options.streams, options.kills, options.seed))
+        counts = asyncio.run(
+            chaos(product, vocabulary, options.streams, options.kills, options.seed)
+        )
     print(json.dumps(counts, indent=1))
     return int(bool(counts["lost"] or counts["changed"]))
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import os
 import re
 import statistics
 from collections import Counter
@@ -99,7 +100,7 @@ async def streams(target: Target, api: str = "chat") -> Json:
     users = [
         _next_turns(target, conversation, ROUNDS, 2_000, api) for conversation in conversations
     ]
-    replies, used = await _run(target, users, 2.0)
+    replies, used = await _run(target, users, float(os.environ.get("SPREAD", 0)))
     for reply in replies:
         if api == "chat":
             target.script.check(reply.turn)

@@ -50,7 +50,7 @@ def _vllm(tokenizer: Any, prompt: list[int], ids: list[int]) -> str:
     return "".join(fragments)
 
 
-def parser_cost(model: Path) -> dict[int, dict[str, float]]:
+def parser_cost(model: Path) -> dict[str, dict[str, float]]:
     """Microseconds a token, by the length of the call. Short calls take the best of five runs."""
     from vllm.tokenizers import get_tokenizer
 
@@ -60,7 +60,7 @@ def parser_cost(model: Path) -> dict[int, dict[str, float]]:
         "ours": partial(_ours, vocabulary),
         "vllm": partial(_vllm, tokenizer, [vocabulary.control["<think>"]]),
     }
-    costs: dict[int, dict[str, float]] = {}
+    costs: dict[str, dict[str, float]] = {}
     for size in SIZES:
         script = write_file_script(vocabulary, 5, size)
         for name, parse in parsers.items():
@@ -71,5 +71,5 @@ def parser_cost(model: Path) -> dict[int, dict[str, float]]:
                 times.append(time.process_time() - start)
                 if json.loads(arguments) != script.arguments:
                     raise AssertionError(f"{name} parsed the call wrongly")
-            costs.setdefault(size, {})[name] = min(times) / len(script.ids) * 1e6
+            costs.setdefault(f"{size:,}", {})[name] = min(times) / len(script.ids) * 1e6
     return costs

@@ -49,9 +49,10 @@ class Peer(Server):
         worker = {"vocabulary": str(model), "family": "k2.5", "step_ms": args["replay_step_ms"]}
         self.spawn(
             BIN / "vllm", "serve", model, "--served-model-name", "kimi", "--trust-remote-code",
-            "--host", "127.0.0.1", "--port", self.port, "--enforce-eager", "--enable-prefix-caching",
-            "--enable-auto-tool-choice", "--tool-call-parser", "kimi_k2", "--reasoning-parser", "kimi_k2",
-            "--stream-interval", stream_interval, "--additional-config", json.dumps({OUR_KEY: worker}),
+            "--host", "127.0.0.1", "--port", self.port, "--enforce-eager",
+            "--enable-prefix-caching", "--enable-auto-tool-choice", "--tool-call-parser", "kimi_k2",
+            "--reasoning-parser", "kimi_k2", "--stream-interval", stream_interval,
+            "--additional-config", json.dumps({OUR_KEY: worker}),
             *(f"--{key.replace('_', '-')}={value}" for key, value in args["engine"].items()),
         )  # fmt: skip
         self.wait_until_healthy()

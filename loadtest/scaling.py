@@ -14,6 +14,7 @@ from random import Random
 
 from loadtest import workload
 from loadtest.servers import BIN, Product, shipped_config
+from loadtest.turns import Json
 from loadtest.wire import http_request, send
 
 USERS, TURNS, SYSTEM_TOKENS = 48, 8, 2_000
@@ -47,7 +48,9 @@ def affinity() -> int:
     rates = []
     print("| Engines | router | hit rate | of one Engine's | requests on each |\n|" + "---|" * 5)
     for engines, ours in ((1, True), (3, True), (3, False)):
-        config = shipped_config("replay", {"Engine": {"num_replicas": engines}}, cache_affinity=ours)
+        config = shipped_config(
+            "replay", {"Engine": {"num_replicas": engines}}, cache_affinity=ours
+        )
         with Product() as product:
             rates.append(asyncio.run(hit_rate(product.start(config))))
             names = (f"Engine_{replica['replica_id']}" for replica in product.replicas("Engine"))
@@ -58,7 +61,7 @@ def affinity() -> int:
 
 
 def ramp() -> int:
-    scaling = {
+    scaling: dict[str, Json] = {
         "Ingress": {"target_ongoing_requests": 24},
         "Renderer": {"target_ongoing_requests": 0.05},
         "Parser": {"target_ongoing_requests": 24},
@@ -70,7 +73,12 @@ def ramp() -> int:
     with Product() as product:
         product.start(shipped_config("replay", deployments, engine={"max_num_seqs": 48}))
         for users, seconds in RAMP:
-            command = [BIN / "locust", "-f", Path(__file__).with_name("locustfile.py"), "--headless"]
+            command = [
+                BIN / "locust",
+                "-f",
+                Path(__file__).with_name("locustfile.py"),
+                "--headless",
+            ]
             command += ["--only-summary", f"-u{users}", "-r4", f"-t{seconds}", f"-H{product.url}"]
             with subprocess.Popen(list(map(str, [*command, "--stop-timeout=60"]))) as locust:
                 while locust.poll() is None:
@@ -82,7 +90,9 @@ def ramp() -> int:
             failed |= locust.returncode
     grew = all(max(counts[stage] for counts in history) > 1 for stage in STAGES)
     shrank = history[-1] == history[0]
-    print(f"Every stage grew: {grew}. All shrank again: {shrank}. A request failed: {bool(failed)}.")
+    print(
+        f"Every stage grew: {grew}. All shrank again: {shrank}. A request failed: {bool(failed)}."
+    )
     return int(bool(failed) or not (grew and shrank))
 
 

@@ -34,7 +34,8 @@ def write_file_script(
     arguments = {"path": "src/app.py", "content": "".join(lines)}
     parts = [
         reasoning, formats.THINK_END, formats.SECTION, formats.CALL, "functions.write_file:900",
-        formats.ARGUMENTS, json.dumps(arguments), formats.CALL_END, formats.SECTION_END, "<|im_end|>",
+        formats.ARGUMENTS, json.dumps(arguments), formats.CALL_END, formats.SECTION_END,
+        "<|im_end|>",
     ]  # fmt: skip
     control = vocabulary.control
     ids = [

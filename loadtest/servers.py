@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -23,6 +24,7 @@ from app.shipped import config_text
 T = TypeVar("T")
 BIN = Path(sys.executable).parent
 START_TIMEOUT_S = 600
+_FAILED = re.compile("DEPLOY_FAILED|Failed to update the deployments|Exception in Replica")
 
 
 def free_port() -> int:
@@ -97,7 +99,7 @@ class Server:
     def processes(self, title: str = "") -> list[psutil.Process]:
         """Our commands and their descendants, orphans too, whose command line starts so."""
         sessions = {command.pid for command in self._commands}
-        found = {}
+        found: dict[int, psutil.Process] = {}
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):
                 if process.pid not in found and os.getsid(process.pid) in sessions:
@@ -114,7 +116,7 @@ class Server:
     def wait_until_healthy(self) -> None:
         def ready() -> bool:
             log = self.log()
-            if any(command.poll() for command in self._commands) or "DEPLOY_FAILED" in log:
+            if any(command.poll() for command in self._commands) or _FAILED.search(log):
                 raise RuntimeError(f"the server failed to start:\n{log[-6000:]}")
             return self.healthy()
 
@@ -177,7 +179,9 @@ class Product(Server):
     def deploy(self, config: dict[str, Any]) -> None:
         """Applies a changed config to the running server."""
         command = [BIN / "serve", "deploy", self._write(config), "--address", self._dashboard()]
-        subprocess.run(command, env=self.environment, check=True, capture_output=True)
+        subprocess.run(
+            list(map(str, command)), env=self.environment, check=True, capture_output=True
+        )
 
     def application(self) -> dict[str, Any]:
         return json.loads(self._get(f"{self._dashboard()}/api/serve/applications/"))[
@@ -185,7 +189,8 @@ class Product(Server):
         ]["kimi"]
 
     def replicas(self, deployment: str, state: str | None = "RUNNING") -> list[dict[str, Any]]:
-        replicas = self.application()["deployments"][deployment]["replicas"]
+        """Serve lists none while it builds a new config."""
+        replicas = self.application()["deployments"].get(deployment, {}).get("replicas", [])
         return [replica for replica in replicas if state in (None, replica["state"])]
 
     def settled(self) -> bool:

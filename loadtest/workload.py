@@ -9,7 +9,10 @@ SYSTEM = (
     "You are a coding agent in a Python repository. Use the tools to inspect and change it. "
     "Make independent calls together, and answer in a few sentences when you are done."
 )
-_WORDS = "def return self value index path token stream config error test parse line the of if in for".split()  # noqa: SIM905
+_WORDS = (
+    "def", "return", "self", "value", "index", "path", "token", "stream", "config", "error", "test",
+    "parse", "line", "the", "of", "if", "in", "for",
+)  # fmt: skip
 
 
 def _text(description: str) -> Json:

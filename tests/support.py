@@ -106,7 +106,8 @@ class Pipeline:
 
     def job(self, request, api="chat", salt=""):
         body = request if isinstance(request, bytes) else json.dumps(request).encode()
-        return self.rendering.job(Submission("id", api, body, salt))
+        submission = Submission("id", api, body, salt)
+        return self.rendering.job(submission, self.rendering.read(submission))
 
     def _read(self, request, api):
         submission = Submission("id", api, json.dumps(request).encode(), "")

@@ -41,7 +41,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         ["bad_words", "documents", "functions", "logits_processors", "mm_processor_kwargs",
          "stop_token_ids", "vllm_xargs"], ([], {})),
-    **dict.fromkeys(["add_generation_prompt", "best_of", "include_reasoning", "length_penalty"], (1,)),
+    **dict.fromkeys(
+        ["add_generation_prompt", "best_of", "include_reasoning", "length_penalty"], (1,)),
     "function_call": ("none",),
     "modalities": (["text"],),
     "verbosity": ("medium",),
@@ -99,7 +100,7 @@ class _Thinking(Model):
     type: Literal["enabled", "disabled"] | None = None
     effort: str | None = None
     keep: str | None = None
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0)
 
 
 class _TemplateSwitches(Model, extra="forbid"):

@@ -4,7 +4,7 @@ import re
 
 from msgspec.json import encode
 
-from app.conversation import Conversation, Image, Request
+from app.conversation import Conversation, Request
 from app.errors import invalid, over_limit
 from app.limits import Limits
 
@@ -21,13 +21,13 @@ def check_request(request: Request, limits: Limits) -> None:
         raise over_limit("stop", "stop_length", limits.stop_length)
     if "" in request.stop:
         raise invalid("stop", "a stop string cannot be empty")
-    images = [p for m in conversation.messages for p in m.parts if isinstance(p, Image)]
+    images = conversation.images()
     if len(images) > limits.images:
         raise over_limit(images[limits.images].where, "images", limits.images)
     answer, prefix = conversation.answer_format, conversation.prefix
     if answer and len(encode(answer.schema)) > limits.schema_bytes:
         raise over_limit(answer.where, "schema_bytes", limits.schema_bytes)
-    if prefix and (prefix.calls or any(isinstance(part, Image) for part in prefix.parts)):
+    if prefix and (prefix.calls or prefix.images):
         raise invalid("messages", "a partial message holds only text and reasoning")
     if prefix and prefix.parts and answer:
         raise invalid(answer.where, "cannot be combined with a partial message's content")

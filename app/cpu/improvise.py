@@ -2,7 +2,6 @@
 
 import json
 import math
-from array import array
 from random import Random
 from typing import Any
 
@@ -31,7 +30,7 @@ _WORDS = ("src/app.py", "tests", "main", "retry the request", "config", "README.
 
 def improvise(
     family: Family, vocabulary: Vocabulary, conversation: Conversation, demands: Demands, seed: int
-) -> list[int]:
+) -> bytes:
     rng = Random(seed)
     after_result = conversation.messages[-1:] and conversation.messages[-1].role == "tool"
     calling = demands.tools and (demands.must_call or not after_result or rng.random() < 0.6)
@@ -56,7 +55,7 @@ def improvise(
     if turn.state not in family.format.may_stop:
         turn.go(State.ENDED)
     out.control(family.format.stop_tokens[0])
-    return array("i", out.ids()).tolist()
+    return out.ids()
 
 
 def _no_image(image: Image) -> Picture:

@@ -35,7 +35,9 @@ class SmallModelWorker(CpuWorker):
     @torch.inference_mode()
     def compute(self, batch: Batch) -> None:
         size = self.cache_config.block_size
-        ids, positions, self._spans = [], [], []
+        ids: list[int] = []
+        positions: list[int] = []
+        self._spans = []
         for request, count in batch:
             end = request.computed + count
             ids += request.tokens[request.computed : end]

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from array import array
 from pathlib import Path
 from random import Random
 
@@ -78,7 +79,8 @@ class ReplayWorker(CpuWorker):
 
     def _script(self, request: Progress) -> Script:
         given = request.parameters.extra_args or {}
-        script = Script(given.get("script", self._default_script), self._first_control)
+        ids = array("i", given["script"]).tolist() if given else self._default_script
+        script = Script(ids, self._first_control)
         for token in (*given.get("written", ()), *request.tokens[request.prompt_length :]):
             script.advance(token)
         return script

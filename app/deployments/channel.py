@@ -10,11 +10,12 @@ handle calls.
 
 import asyncio
 import contextlib
+import functools
 import hmac
 import itertools
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar, cast
 
 import msgspec
@@ -48,6 +49,7 @@ class _Stream(Generic[Item]):
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.deadline = deadline  # for the first item
         self.connection: _Receiver | None = None
+        self.complete = False  # the callee has sent its last item
 
     def end(self, error: BaseException | None = None) -> None:
         if not self.ended.done():
@@ -58,7 +60,8 @@ class Inbox(Generic[Item]):
     """The caller's end."""
 
     def __init__(self, item_type: type[Item]) -> None:
-        self._decode = msgspec.msgpack.Decoder(list[item_type]).decode  # type: ignore[valid-type]
+        batch: Any = list[item_type]  # type: ignore[valid-type]
+        self._decode = msgspec.msgpack.Decoder(batch).decode
         self._secret = secrets.token_bytes(SECRET_BYTES)
         self._numbers = itertools.count()
         self.streams: dict[int, _Stream[Item]] = {}
@@ -82,8 +85,9 @@ class Inbox(Generic[Item]):
         try:
             await stream.ended
         except BaseException:
-            response.cancel()
-            watcher.cancel()
+            if not stream.complete:
+                response.cancel()
+                watcher.cancel()
             raise
         finally:
             del self.streams[number]
@@ -93,7 +97,7 @@ class Inbox(Generic[Item]):
             stream = self.streams.get(item.stream)
             if stream is None or stream.ended.done():
                 continue
-            stream.connection = connection
+            stream.connection, stream.complete = connection, item.end
             try:
                 stream.on_item(item)
             except Exception as error:  # it ends that stream, and no other
@@ -112,14 +116,32 @@ class Inbox(Generic[Item]):
                     stream.end(Lost())
 
 
+def quiet_when_lost(method: Callable[..., Awaitable[None]]) -> Callable[..., Awaitable[Any]]:
+    """Returns `Lost` where the callee would raise it. Serve logs a traceback for what is raised,
+    and a caller's death would give one for each of its streams."""
+
+    @functools.wraps(method)
+    async def quiet(*args: Any, **kwargs: Any) -> Lost | None:
+        try:
+            await method(*args, **kwargs)
+        except Lost:
+            return Lost()
+        return None
+
+    return quiet
+
+
 async def outcome_of(response: Any) -> Any:
     """A handle call's result, with the ways in which a replica can vanish made into two."""
     try:
-        return await response
-    except (RayActorError, AioRpcError, Lost):
+        result = await response
+    except (RayActorError, AioRpcError):
         raise Lost from None
     except DeploymentUnavailableError:
         raise NoAnswer from None
+    if isinstance(result, Lost):
+        raise result
+    return result
 
 
 async def _await_call(response: Any, stream: _Stream[Any]) -> None:
@@ -191,7 +213,7 @@ class Link(asyncio.Protocol):
     async def guard(self, work: asyncio.Future[None]) -> None:
         """Waits for `work`, but raises `Lost` if the caller goes away first."""
         broken = asyncio.get_running_loop().create_future()
-        work.add_done_callback(lambda _: broken.done() or broken.set_result(None))
+        work.add_done_callback(lambda _: None if broken.done() else broken.set_result(None))
         self._calls.add(broken)
         try:
             if self.closed:

@@ -4,8 +4,8 @@ import asyncio
 import logging
 from typing import TYPE_CHECKING
 
-from app.deployments import metrics
-from app.deployments.channel import Link, Outbox
+from app.deployments import metrics, process
+from app.deployments.channel import Link, Outbox, quiet_when_lost
 from app.deployments.routing import Route
 from app.engine.arguments import engine_config
 from app.errors import ApiError, overloaded
@@ -37,7 +37,9 @@ class Engine:
         from app.engine.client import Client  # vLLM is imported in this process only
 
         self._vllm = Client(settings, config, self._send_soon)
+        process.collect_garbage_less_often()
 
+    @quiet_when_lost
     async def generate(
         self, generation: Generation, resumed: bool, address: Address, route: Route
     ) -> None:
@@ -68,9 +70,8 @@ class Engine:
         finally:
             self._links.pop(sequence, None)
             await self._vllm.abort(sequence)
-            metrics.log_request(
-                "Generated %d tokens after %d", sequence.generated, sequence.prompt_tokens
-            )
+            counts = sequence.generated, sequence.prompt_tokens
+            process.log_request(generation.id, "Generated %d tokens after %d", *counts)
 
     async def context_length(self) -> int:
         self.check_health()
@@ -103,6 +104,8 @@ class Engine:
 
     def _send_all(self) -> None:
         self._timer = None
+        if self._links and self._interval_s:  # a steady beat, whenever the steps fall
+            self._send_soon()
         for sequence, link in self._links.items():
             if sequence.step.tokens or sequence.step.prompt_tokens is not None:
                 _send(sequence, link)

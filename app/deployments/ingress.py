@@ -13,7 +13,7 @@ from starlette.responses import Response
 
 from app.api.registry import APIS
 from app.conversation import Json
-from app.deployments import metrics, routing
+from app.deployments import metrics, process, routing
 from app.deployments.access import Keys
 from app.deployments.admission import Admission
 from app.deployments.exchange import Exchange
@@ -40,6 +40,7 @@ class _Raw(Response):
 
 class Ingress:
     async def __init__(self, settings: Settings, renderer: Any, parser: Any) -> None:  # type: ignore[misc]
+        process.collect_garbage_less_often()
         self._settings = settings
         self._keys = Keys(settings.share_cache_between_keys)
         self._admission = Admission(MAX_OPEN_REQUESTS)
@@ -146,7 +147,7 @@ class Ingress:
             if exchange.method != "GET":
                 metrics.requests().inc(tags={"api": api, "outcome": outcome})
                 elapsed = time.monotonic() - exchange.arrived
-                metrics.log_request("Ended %s in %.3f s", outcome, elapsed)
+                process.log_request(exchange.id, "Ended %s in %.3f s", outcome, elapsed)
 
     async def _tokens(self, exchange: Exchange, api: str, salt: str) -> Json:
         body = await exchange.body(self._settings.limits.body_bytes)

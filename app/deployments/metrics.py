@@ -1,17 +1,10 @@
 """Prometheus metrics. Ray exports each with the prefix `ray_`. No label holds a caller's text."""
 
-import logging
 from functools import cache
 
 from ray.util.metrics import Counter, Gauge, Histogram
 
 _SECONDS = [0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
-_logger = logging.getLogger("ray.serve")
-
-
-def log_request(message: str, *values: object) -> None:
-    """One line a request, in the replica's log file only. Serve adds the request's id."""
-    _logger.info(message, *values, extra={"log_to_stderr": False})
 
 
 @cache

@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from app.deployments import metrics, routing
-from app.deployments.channel import Inbox, Link, Lost, NoAnswer, Outbox
+from app.deployments import metrics, process, routing
+from app.deployments.channel import Inbox, Link, Lost, NoAnswer, Outbox, quiet_when_lost
 from app.deployments.failover import Failover
 from app.deployments.routing import Route
 from app.errors import ApiError
@@ -29,7 +29,9 @@ class Parser:
         self._replying = Replying(settings)
         self._inbox, self._outbox = Inbox(Step), Outbox()
         await self._inbox.listen()
+        process.collect_garbage_less_often()
 
+    @quiet_when_lost
     async def reply(self, job: Job, journal: list[Piece], address: Address, route: Route) -> None:
         """`journal` has what a lost Parser had sent. This one carries on from there."""
         link = await self._outbox.link(address)
@@ -49,7 +51,7 @@ class Parser:
         ]
         try:
             await link.guard(asyncio.gather(*choices))  # type: ignore[arg-type]
-            _record(reply)
+            _record(job.reply.id, reply)
         except ApiError as error:
             link.send(Piece(address.stream, b"", end=True, failure=Failure(*error.args)))
         finally:
@@ -91,11 +93,8 @@ class Parser:
                 self._generate, job.reply.id, route, generation, failover.resumed, address
             )
 
-        failover, route, refusals = (
-            Failover("Engine", self._settings, resumed),
-            Route(job.affinity),
-            0,
-        )
+        failover, route = Failover("Engine", self._settings, resumed), Route(job.affinity)
+        refusals = 0
         while choice in reply.unfinished:
             try:
                 await self._inbox.follow(call, on_step, failover.wait_s)
@@ -114,7 +113,7 @@ class Parser:
                     raise
 
 
-def _record(reply: Reply) -> None:
+def _record(request_id: str, reply: Reply) -> None:
     usage = reply.usage
     for kind in usage.__struct_fields__:
         if count := getattr(usage, kind):
@@ -122,4 +121,4 @@ def _record(reply: Reply) -> None:
     outcomes = [outcome for parser in reply.parsers for outcome in parser.outcomes]
     for outcome, reason in outcomes:
         metrics.tool_calls().inc(tags={"outcome": outcome, "reason": reason or "none"})
-    metrics.log_request("Parsed %d tokens; calls: %s", usage.completion, outcomes[:20])
+    process.log_request(request_id, "Parsed %d tokens; calls: %s", usage.completion, outcomes[:20])

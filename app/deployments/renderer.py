@@ -1,46 +1,46 @@
-"""The Renderer: a request's bytes in, prompt ids and a grammar out."""
+"""The Renderer: a request's bytes in, prompt ids and a grammar out.
+
+A refusal is returned, not raised: Serve would log its message, which may quote the caller.
+"""
 
 import asyncio
-from collections.abc import Callable
-from typing import TypeVar
 
 from app.conversation import Json
-from app.deployments import metrics
+from app.deployments import process
 from app.deployments.routing import Route
 from app.errors import ApiError
 from app.messages import Failure, Job, Submission
 from app.rendering import Rendering
 from app.settings import Settings
 
-T = TypeVar("T")
+# A larger request, or one with images, goes to a thread. Tiktoken and Pillow release the GIL.
 INLINE_BYTES = 512 << 10
 
 
 class Renderer:
     def __init__(self, settings: Settings) -> None:
+        process.collect_garbage_less_often()
         self._rendering = Rendering(settings)
         self._rendering.vocabulary.encode("Builds the encoder before the first request.")
 
     async def render(self, submission: Submission, route: Route) -> Job | Failure:
-        return await _run(self._rendering.job, submission)
+        process.log_request(submission.id, "Rendering %d bytes", len(submission.body))
+        read, job = self._rendering.read, self._rendering.job
+        large = len(submission.body) > INLINE_BYTES
+        try:
+            request = await asyncio.to_thread(read, submission) if large else read(submission)
+            if large or request.conversation.images():
+                return await asyncio.to_thread(job, submission, request)
+            return job(submission, request)
+        except ApiError as error:
+            return Failure(*error.args)
 
     async def tokenize(self, submission: Submission, route: Route) -> Json | Failure:
-        return await _run(self._rendering.tokenize, submission)
+        process.log_request(submission.id, "Tokenizing %d bytes", len(submission.body))
+        try:
+            return await asyncio.to_thread(self._rendering.tokenize, submission)
+        except ApiError as error:
+            return Failure(*error.args)
 
     async def ready(self) -> None:
         """Answering is the proof."""
-
-
-async def _run(work: Callable[[Submission], T], submission: Submission) -> T | Failure:
-    """A refusal is returned, not raised: Serve would log its message, which may quote the caller.
-
-    A large request or an image goes to a thread; tiktoken and Pillow release the GIL.
-    """
-    body = submission.body
-    metrics.log_request("Rendering %d bytes", len(body))
-    try:
-        if len(body) > INLINE_BYTES or b"base64" in body:
-            return await asyncio.to_thread(work, submission)
-        return work(submission)
-    except ApiError as error:
-        return Failure(*error.args)

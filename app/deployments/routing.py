@@ -2,12 +2,12 @@
 
 import uuid
 from collections import OrderedDict
+from hashlib import blake2b
 from typing import Any
 
 from msgspec import Struct
 from ray.serve.context import _set_request_context
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
-from hashlib import blake2b
 
 from app.messages import Affinity
 

@@ -1,12 +1,11 @@
 """The Ingress's calls to the Renderer and the Parser, which outlive the death of either."""
 
 import asyncio
-import re
 import time
 from collections.abc import Callable
 from typing import Any
-from zlib import crc32
 
+from app.api.history import opening_key
 from app.conversation import Json
 from app.deployments import routing
 from app.deployments.channel import Inbox, Lost, NoAnswer, outcome_of
@@ -17,7 +16,6 @@ from app.settings import Settings
 
 PROBE_TIMEOUT_S = 3.0
 PROBE_LIFE_S = 1.0
-_FIRST_USER_MESSAGE = re.compile(rb'"role" ?: ?"user"')
 
 
 class Stages:
@@ -92,7 +90,8 @@ class Stages:
         return None
 
     async def _ask_renderer(self, method: Any, submission: Submission) -> Any:
-        failover, route = Failover("Renderer", self._settings), Route(_opening_key(submission.body))
+        failover = Failover("Renderer", self._settings)
+        route = Route(Affinity(opening_key(submission.body)))
         while True:
             response = routing.call(method, submission.id, route, submission)
             try:
@@ -107,12 +106,3 @@ class Stages:
                 if isinstance(result, Failure):
                     raise result.error()
                 return result
-
-
-def _opening_key(body: bytes) -> Affinity:
-    """A key from the first user message, which every turn repeats, without parsing the body."""
-    found = _FIRST_USER_MESSAGE.search(body)
-    if found is None:
-        return Affinity(crc32(body[:256]))
-    start = body.rfind(b'{"', 0, found.start() + 1)
-    return Affinity(crc32(body[start : min(body.find(b"}", found.end()), start + 4096)]))

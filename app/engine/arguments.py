@@ -74,6 +74,9 @@ def engine_config(settings: Settings) -> Any:
         "AsyncKimiScheduler" if config.scheduler_config.async_scheduling else "KimiScheduler"
     )
     config.scheduler_config.scheduler_cls = f"app.engine.core.{scheduler}"
+    parallel = config.parallel_config
+    if settings.worker != "gpu" and parallel.ray_runtime_env:  # its actors choose a platform too
+        parallel.ray_runtime_env.setdefault("env_vars", {})[WORKER_VARIABLE] = settings.worker
     return config
 
 
@@ -82,14 +85,14 @@ def _converted(key: str, value: Any, annotation: Any) -> Any:
     options = typing.get_args(annotation) or (annotation,)
     try:
         if isinstance(value, dict):
-            nested = next(filter(dataclasses.is_dataclass, options), None)
+            nested: Any = next(filter(dataclasses.is_dataclass, options), None)
             return TypeAdapter(nested).validate_python(value) if nested else value
         if annotation in (int, float, bool) or set(options) <= {int, float, bool, type(None)}:
             return TypeAdapter(annotation).validate_python(value, strict=True)
         if typing.get_origin(annotation) is typing.Literal:
             return TypeAdapter(annotation).validate_python(value)
     except ValueError as error:
-        problem = error.errors()[0] if hasattr(error, "errors") else {"loc": (), "msg": error}
+        problem: Any = error.errors()[0] if hasattr(error, "errors") else {"loc": (), "msg": error}
         place = ".".join(map(str, ("args.engine", key, *problem["loc"])))
         raise ConfigError(f"{place}: {problem['msg']}") from None
     return value

@@ -34,6 +34,7 @@ async def multimodal_input(
         blake2b(generation.salt.encode() + d, digest_size=20).hexdigest() for d in generation.images
     ]
     config = renderer.model_config.hf_config
+    items: list[Any]
     if config.model_type == "kimi_k3":
         modality, items = "image", images
         slot = renderer.tokenizer.encode(config.image_placeholder, add_special_tokens=False)
@@ -41,7 +42,7 @@ async def multimodal_input(
         modality, slot = "vision_chunk", [pad]
         items = [
             {"type": "image", "image": i, "uuid": n} for i, n in zip(images, names, strict=True)
-        ]  # type: ignore[misc]
+        ]
     request = {
         "prompt_token_ids": slot * len(images),
         "multi_modal_data": {modality: items},

@@ -3,6 +3,7 @@
 import json
 from array import array
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -27,7 +28,7 @@ class PromptWriter:
     ) -> None:
         self._vocabulary, self._cache, self._salt = vocabulary, cache, salt
         self._read_image = read_image
-        self._control = {name: array("i", [i]).tobytes() for name, i in vocabulary.control.items()}
+        self._control = _control_segments(vocabulary)
         self._segments: list[bytes] = []
         self.pictures: list[Picture] = []
 
@@ -69,6 +70,11 @@ class PromptWriter:
 
     def _encode(self, text: str) -> bytes:
         return array("i", self._vocabulary.encode(text)).tobytes()
+
+
+@cache
+def _control_segments(vocabulary: Vocabulary) -> dict[str, bytes]:
+    return {name: array("i", [token]).tobytes() for name, token in vocabulary.control.items()}
 
 
 def compact_json(value: Any) -> str:

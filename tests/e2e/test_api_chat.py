@@ -95,9 +95,12 @@ def test_choices_logprobs_and_stop_strings(server):
     kimi = pipeline("k2.6")
     reply = sdk(server).chat.completions.create(
         model="kimi", messages=HELLO, n=3, logprobs=True, top_logprobs=2, stop=[" three"],
-        reasoning_effort="none", extra_body={"replay": {"token_ids": kimi.ids("one two three four")}},
+        reasoning_effort="none",
+        extra_body={"replay": {"token_ids": kimi.ids("one two three four")}},
     )  # fmt: skip
-    assert [(c.index, c.message.content) for c in reply.choices] == [(i, "one two") for i in range(3)]
+    assert [(c.index, c.message.content) for c in reply.choices] == [
+        (i, "one two") for i in range(3)
+    ]
     first = reply.choices[0].logprobs.content[0]
     assert (first.token, len(first.top_logprobs)) == ("one", 2)
     assert reply.usage.completion_tokens == 9

@@ -25,7 +25,11 @@ def as_anthropic(function):
 def test_anthropic(server, stream):
     client, messages = claude(server), [{"role": "user", "content": f"Fix it, {stream}."}]
     for turn in range(4):
-        request = {"model": "kimi", "messages": messages, "tools": list(map(as_anthropic, FUNCTIONS))}
+        request = {
+            "model": "kimi",
+            "messages": messages,
+            "tools": list(map(as_anthropic, FUNCTIONS)),
+        }
         request["tool_choice"] = {"type": "any" if turn < 3 else "none"}
         counted = client.messages.count_tokens(**request).input_tokens
         if stream:
@@ -64,7 +68,11 @@ def test_anthropic_reads_a_cut_call_and_our_errors(server):
 def test_openai_responses(server, stream):
     client, items = sdk(server), [{"role": "user", "content": "Fix it."}]
     for turn in range(4):
-        request = {"model": "kimi", "input": items, "tool_choice": "required" if turn < 3 else "none"}
+        request = {
+            "model": "kimi",
+            "input": items,
+            "tool_choice": "required" if turn < 3 else "none",
+        }
         request["tools"] = [{"type": "function"} | function for function in FUNCTIONS]
         if stream:
             with client.responses.stream(**request) as events:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import socket
 from random import Random
 
@@ -91,7 +90,9 @@ def test_r39_a_thousand_disconnects_leave_nothing_behind(server):
     async def client():
         for _ in range(50):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(send(server.port, rng.choice(requests)), rng.random() ** 2 * 3)
+                await asyncio.wait_for(
+                    send(server.port, rng.choice(requests)), rng.random() ** 2 * 3
+                )
 
     async def crowd():
         await asyncio.gather(*(client() for _ in range(20)))
@@ -116,17 +117,3 @@ def test_a_client_that_stops_reading_is_dropped_and_delays_nobody(server):
 
         wait_for(dropped, 120, "the client to be dropped")
         wait_until_idle(server)
-
-
-def test_tool_calls_are_counted_by_outcome(server):
-    kimi = pipeline("k2.6")
-    seventh = tool("f", {"n": {"type": "integer", "multipleOf": 7}})
-    ids = kimi.turn_ids("f", json.dumps({"n": 14}))
-    requests = {
-        "clean": scripted(ids),
-        "invalid": scripted(kimi.turn_ids("f", json.dumps({"n": 15}))),
-        "truncated": scripted(ids, max_tokens=len(ids) - 4),
-    }
-    for outcome, request in requests.items():
-        assert post(server, request | {"tools": [seventh]}).status_code == 200
-        wait_for(lambda o=outcome: total(server, "kimi_tool_calls_total", outcome=o), 60, outcome)

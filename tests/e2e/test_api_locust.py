@@ -13,7 +13,9 @@ from tests.support import ROOT
 def locust(server, folder, *options, key=KEYS[0]):
     command = [BIN / "locust", "-f", ROOT / "loadtest" / "locustfile.py", "--headless"]
     command += ["-u", "8", "-r", "8", "-t", "10s", "-H", server.url, "--api-key", key]
-    run = subprocess.run([*command, "--csv", folder / "run", *options], capture_output=True, text=True)
+    run = subprocess.run(
+        [*command, "--csv", folder / "run", *options], capture_output=True, text=True
+    )
     with (folder / "run_stats.csv").open() as table:
         return run, {row["Name"]: row for row in csv.DictReader(table)}
 
@@ -22,14 +24,18 @@ def locust(server, folder, *options, key=KEYS[0]):
 def test_it_reports_valid_calls(server, tmp_path, mode):
     port = str(free_port())
     several = ["--processes", "2", "--master-bind-host", "127.0.0.1", "--master-bind-port", port]
-    options = {"stream": [], "whole": ["--no-stream"], "processes": [*several, "--master-port", port]}
+    options = {
+        "stream": [],
+        "whole": ["--no-stream"],
+        "processes": [*several, "--master-port", port],
+    }
     run, rows = locust(server, tmp_path, *options[mode])
     assert run.returncode == 0, run.stderr[-3000:]
     assert rows["turns"]["Failure Count"] == "0"
     for name in ("valid tool calls", "output tokens", "time to first complete call"):
         assert float(rows[name]["Requests/s"]) > 0
     assert float(rows["cache hit rate"]["Average Response Time"]) > 30
-    assert ("gap between events" in rows) == (mode != "whole")
+    assert (rows["gap between events"]["Request Count"] != "0") == (mode != "whole")
 
 
 def test_a_failure_is_named_and_thresholds_set_the_exit_status(server, tmp_path):

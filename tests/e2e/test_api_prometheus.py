@@ -29,7 +29,9 @@ def test_every_query_parses_and_names_only_metrics_that_exist(server):
             "job_name": "kimi",
             "scrape_interval": "2s",
             "authorization": {"credentials": server.token()},
-            "static_configs": [{"targets": server.metrics_addresses(), "labels": {"release": "kimi"}}],
+            "static_configs": [
+                {"targets": server.metrics_addresses(), "labels": {"release": "kimi"}}
+            ],
         }
         folder = prometheus.folder
         (folder / "rules.yaml").write_text(yaml.safe_dump(rules))
@@ -37,7 +39,8 @@ def test_every_query_parses_and_names_only_metrics_that_exist(server):
         (folder / "config.yaml").write_text(yaml.safe_dump(config))
         prometheus.spawn(
             program("prometheus"), f"--config.file={folder}/config.yaml",
-            f"--storage.tsdb.path={folder}/data", f"--web.listen-address=127.0.0.1:{prometheus.port}",
+            f"--storage.tsdb.path={folder}/data",
+            f"--web.listen-address=127.0.0.1:{prometheus.port}",
         )  # fmt: skip
         wait_for(lambda: "ready to receive web requests" in prometheus.log(), 60, "Prometheus")
 

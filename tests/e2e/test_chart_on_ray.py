@@ -2,11 +2,8 @@
 
 import subprocess
 
-import psutil
-
-from loadtest.chaos import essence, request_body
-from loadtest.servers import BIN, free_port, title_of, wait_for
-from tests.e2e.client import KEYS, TOOLS, assert_fits, disturbed, post
+from loadtest.servers import BIN, free_port, wait_for
+from tests.e2e.client import KEYS, TOOLS, assert_fits, disturbed, post, scripted
 from tests.k8s.chart import container, groups, render, serve_config, variables
 from tests.support import HELLO, calls_of, pipeline, tokenizer_for
 
@@ -34,7 +31,12 @@ def start_pod(server, head, group, address):
 
 def test_each_stage_lands_on_its_group_and_an_engine_spans_two_nodes(launcher):
     small = {"tensor_parallel_size": 1, "decode_context_parallel_size": 1, "kv_cache_dtype": "auto"}
-    args = {"worker": "replay", "family": "k2.6", "tokenizer": tokenizer_for("k2.6"), "engine": small}
+    args = {
+        "worker": "replay",
+        "family": "k2.6",
+        "tokenizer": tokenizer_for("k2.6"),
+        "engine": small,
+    }
     documents = render("kimi-k2-instruct", {"args": args, "gpu": {"perNode": 1}})
     pods = groups(documents)
     assert pods["gpu"]["numOfHosts"] == len(GPUS)
@@ -56,3 +58,19 @@ def test_each_stage_lands_on_its_group_and_an_engine_spans_two_nodes(launcher):
     request = {"messages": HELLO, "tools": TOOLS, "tool_choice": "required"}
     assert post(server, request, key=None).status_code == 401
     assert_fits(*calls_of(post(server, request).json()["choices"][0])[0])
+
+    # A pod that is deleted runs this first. Here it has to be told which node it is on.
+    drain = container(pods["cpu"])["lifecycle"]["preStop"]["exec"]["command"][-1].split(" && ")[0]
+    node = server.replicas("Ingress")[0]["node_id"]
+    start_pod(server, head, pods["cpu"], SPARE)
+
+    def delete_the_pod():
+        command = f"{BIN}/{drain} --address {head} --node-id {node}"
+        subprocess.run(command, shell=True, env=server.environment, check=True)
+
+    words = " on" * 3_500
+    body = scripted(pipeline("k2.6").ids(words), stream=True, reasoning_effort="none")
+    (reply,) = disturbed(server, [body], b" on", delete_the_pod)
+    assert (reply.turn.content, reply.turn.finish) == (words, "stop")
+    wait_for(lambda: nodes("Ingress", "Renderer", "Parser") == {SPARE}, 180, "the stages to move")
+    assert "resuming on another" not in server.replica_logs()

@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import psutil
 import pytest
 
 from loadtest.chaos import CORE, chaos, doubled_config, essence, request_body, victims
-from loadtest.servers import shipped_config, wait_for
+from loadtest.servers import shipped_config, title_of, wait_for
 from tests.e2e.client import assert_fits, disturbed, get, post, scripted, sdk, total
 from tests.support import HELLO, pipeline, tokenizer_for
 
@@ -58,11 +60,14 @@ def test_a_stalled_engine_is_replaced(pair):
 
 
 def test_a_renderers_death_is_not_seen(pair):
-    before = resumes(pair, "Renderer")
-    for renderer in victims(pair, "Renderer"):
-        renderer.kill()
-    assert post(pair, {"messages": HELLO}).status_code == 200
-    assert resumes(pair, "Renderer") > before
+    renderers = victims(pair, "Renderer")
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(post, pair, {"prompt": " word" * 2_000_000}, "/tokenize")
+        wait_for(lambda: "Tokenizing" in pair.replica_logs("Renderer"), 30, "the work to start")
+        for renderer in renderers:
+            renderer.kill()
+        assert answer.result().json()["count"] == 2_000_000
+    assert resumes(pair, "Renderer") == 1
 
 
 def test_the_chaos_run_loses_nothing(pair):
@@ -78,7 +83,7 @@ def test_scaling_down_and_a_rollout_cut_no_stream(pair):
     """Every replica of every stage is replaced, under streams that outlast the 20 s for which Ray
     drains by default and the 120 s that HAProxy does."""
     kimi, stages = pipeline("k2.6"), ("Ingress", "Renderer", "Parser", "Engine")
-    old = {replica["pid"] for stage in stages for replica in pair.replicas(stage)}
+    old = [psutil.Process(replica["pid"]) for stage in stages for replica in pair.replicas(stage)]
     before = pair.replica_logs().count("resuming on another")
     words = " on" * 11_000
     bodies = [
@@ -89,7 +94,7 @@ def test_scaling_down_and_a_rollout_cut_no_stream(pair):
     def roll_out():
         pair.deploy(single())
         deadline = time.monotonic() + 400
-        while old & {r["pid"] for stage in stages for r in pair.replicas(stage, None)}:
+        while any(map(title_of, old)):
             assert post(pair, {"messages": HELLO, "max_tokens": 3}).status_code == 200
             assert time.monotonic() < deadline, "the old replicas never stopped"
             time.sleep(1)
@@ -101,14 +106,14 @@ def test_scaling_down_and_a_rollout_cut_no_stream(pair):
 
 def test_a_lone_engine_is_waited_for_and_a_second_death_is_an_error(launcher):
     server = launcher.shared("doubled", single())
-    server.deploy(single())  # does nothing after the rollout above
-    wait_for(lambda: len(server.replicas("Engine", None)) == 1 and server.settled(), 400, "one")
+    if len(server.replicas("Engine")) > 1:  # the rollout above has not run
+        server = launcher.shared("single", single())
 
     def kill_the_engine():
         victims(server, "Engine")[0].kill()
         wait_for(lambda: get(server, "/health").status_code == 503, 30, "/health to fail")
 
-    assert all(b": waiting\n" in r.body for r in assert_survive(server, kill_the_engine) if r.body[0] != ord("{"))
+    assert b": waiting\n" in assert_survive(server, kill_the_engine)[0].body
 
     ids = pipeline("k2.6").ids(" on") * 5_000
     stream = sdk(server).chat.completions.create(

@@ -29,8 +29,8 @@ def write_checkpoint(folder, kimi):
     media = {
         "patch_size": 14, "merge_kernel_size": 2, "temporal_merge_kernel_size": 4,
         "in_patch_limit": kimi.family.image_patches, "patch_limit_on_one_side": 512,
-        "in_patch_limit_each_frame": 4096, "in_patch_limit_video": None, "fixed_output_tokens": None,
-        "image_mean": [0.5] * 3, "image_std": [0.5] * 3,
+        "in_patch_limit_each_frame": 4096, "in_patch_limit_video": None,
+        "fixed_output_tokens": None, "image_mean": [0.5] * 3, "image_std": [0.5] * 3,
     }  # fmt: skip
     (folder / "preprocessor_config.json").write_text(json.dumps({"media_proc_cfg": media}))
     names = vocabulary.control_names | {1: PLACEHOLDER}

@@ -1,4 +1,4 @@
-"""K3 on the replay worker, with Moonshot's refusals on and room for few requests."""
+"""K3 on the replay worker, with `strict_api`, no grammar under `auto`, and little room."""
 
 import asyncio
 import json
@@ -6,17 +6,26 @@ import json
 import pytest
 
 from loadtest.chaos import victims
-from loadtest.servers import shipped_config
+from loadtest.servers import shipped_config, wait_for
 from loadtest.wire import http_request, send
-from tests.e2e.client import TOOLS, assert_fits, disturbed, post, scripted
-from tests.support import HELLO, WRITE, calls_of, fold_chunks, pipeline, sse_events, tokenizer_for
+from tests.e2e.client import TOOLS, assert_fits, disturbed, post, scripted, total
+from tests.support import (
+    HELLO,
+    WEATHER,
+    WRITE,
+    calls_of,
+    fold_chunks,
+    pipeline,
+    sse_events,
+    tokenizer_for,
+)
 
 
 @pytest.fixture
 def k3(launcher):
     config = shipped_config(
         "replay", family="k3", tokenizer=tokenizer_for("k3"), strict_api=True, replay_step_ms=10,
-        max_waiting_requests=2, engine={"max_num_seqs": 4},
+        enforce_schemas=False, max_waiting_requests=2, engine={"max_num_seqs": 4},
     )  # fmt: skip
     return launcher.shared("k3", config, {"HF_HUB_OFFLINE": "1"})
 
@@ -40,6 +49,24 @@ def test_a_tool_loop_with_tools_declared_on_a_message(k3):
 
 def test_strict_api(k3):
     assert post(k3, {"messages": HELLO, "top_p": 0.5}).json()["error"]["param"] == "top_p"
+
+
+def test_tool_calls_are_counted_by_outcome(k3):
+    def turn(arguments):
+        return pipeline("k3").turn_ids("get_weather", arguments)
+
+    clean = turn('{"city": "Oslo"}')
+    requests = {
+        "clean": scripted(clean),
+        "coerced": scripted(turn('{"city": "Oslo", "days": "3"}')),
+        "recovered": scripted(clean[:-7] + clean[-1:]),
+        "invalid": scripted(turn('{"days": 3}')),
+        "truncated": scripted(clean, max_tokens=len(clean) - 11),
+    }
+    for request in requests.values():
+        assert post(k3, request | {"tools": [WEATHER]}).status_code == 200
+    for outcome in requests:
+        wait_for(lambda o=outcome: total(k3, "kimi_tool_calls_total", outcome=o), 60, outcome)
 
 
 def test_past_capacity_is_a_429_and_the_admitted_finish(k3):

@@ -27,10 +27,12 @@ class Cluster(Server):
         )  # fmt: skip
         self.spawn(
             program("kube-apiserver"), f"--etcd-servers={etcd}", f"--cert-dir={folder}",
-            "--bind-address=127.0.0.1", f"--secure-port={self.port}", "--advertise-address=127.0.0.1",
+            "--bind-address=127.0.0.1", f"--secure-port={self.port}",
+            "--advertise-address=127.0.0.1",
             "--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.0.0.0/24",
             f"--token-auth-file={folder}/tokens", "--service-account-issuer=test",
-            f"--service-account-key-file={folder}/key", "--disable-admission-plugins=ServiceAccount",
+            f"--service-account-key-file={folder}/key",
+            "--disable-admission-plugins=ServiceAccount",
             f"--service-account-signing-key-file={folder}/key",
         )  # fmt: skip
         server = {"server": f"https://127.0.0.1:{self.port}", "insecure-skip-tls-verify": True}
@@ -46,7 +48,9 @@ class Cluster(Server):
 
     def run(self, name, *arguments, text=None):
         command = [program(name), *arguments]
-        return subprocess.run(command, env=self.environment, input=text, capture_output=True, text=True)
+        return subprocess.run(
+            command, env=self.environment, input=text, capture_output=True, text=True
+        )
 
     def must(self, name, *arguments):
         run = self.run(name, *arguments)

@@ -80,7 +80,9 @@ def test_it_is_closed_by_default():
     service = of_kind(documents, "RayService")[0]["spec"]["serveService"]["spec"]
     assert [port["port"] for port in service["ports"]] == [8000]
     policy = of_kind(documents, "NetworkPolicy")[0]["spec"]
-    assert [rule for rule in policy["ingress"] if "from" not in rule] == [{"ports": [{"port": 8000}]}]
+    assert [rule for rule in policy["ingress"] if "from" not in rule] == [
+        {"ports": [{"port": 8000}]}
+    ]
     for group in groups(documents).values():
         labels = group["template"]["metadata"]["labels"]
         assert policy["podSelector"]["matchLabels"].items() <= labels.items()
@@ -110,6 +112,7 @@ def test_a_bad_value_is_named(values, cause):
 
 
 def test_the_chart_and_the_package_have_one_version():
-    assert re.findall(r"ersion: (\d\S+)", (CHART / "Chart.yaml").read_text()) == [
-        version("kimi-serve")
-    ] * 2
+    assert (
+        re.findall(r"ersion: (\d\S+)", (CHART / "Chart.yaml").read_text())
+        == [version("kimi-serve")] * 2
+    )

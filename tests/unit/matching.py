@@ -48,7 +48,9 @@ def walk(family, request, rng, limit=5_000):
             bits[kimi.ids("c")] = bits[:256].sum() == bits[kimi.ids("c")]  # no further "child"
             pool = np.flatnonzero(bits[:256]) if bits[:256].any() else pool
             names = ("<|im_end|>", "<|tool_calls_section_end|>", "<|tool_call_end|>", "<|close|>")
-            endings = [kimi.vocabulary.control.get(name, closers[0]) for name in names] + closers[:3]
+            endings = [kimi.vocabulary.control.get(name, closers[0]) for name in names] + closers[
+                :3
+            ]
             pool = [token for token in endings if bits[token] and rng.random() < 0.9][:1] or pool
         ids.append(int(rng.choice(np.flatnonzero(bits) if pool is None else pool)))
         assert grammar.accept_token(ids[-1])

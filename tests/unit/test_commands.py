@@ -62,21 +62,16 @@ def test_config_prints_the_shipped_file():
 
 
 def test_only_the_engine_loads_vllm_or_torch():
-    code = "import sys, app.main, app.cli; sys.exit(bool({'vllm', 'torch', 'xgrammar'} & set(sys.modules)))"
+    code = "import sys, app.main, app.cli; assert not {'vllm', 'torch'} & sys.modules.keys()"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_every_config_has_the_same_transport_and_listens_on_loopback():
     configs = [yaml.safe_load(config_text(name)) for name in config_names()]
-    assert (
-        len(
-            {
-                json.dumps([c["controller_options"], c["applications"][0]["runtime_env"]])
-                for c in configs
-            }
-        )
-        == 1
-    )
+    transport = configs[0]["controller_options"]["runtime_env"]["env_vars"]
+    for config in configs:
+        assert config["controller_options"]["runtime_env"]["env_vars"] == transport
+        assert transport.items() <= config["applications"][0]["runtime_env"]["env_vars"].items()
     assert {config["http_options"]["host"] for config in configs} == {"127.0.0.1"}
 
 

@@ -28,10 +28,23 @@ def allows_call(family, request, arguments, name="f"):
 
 @pytest.mark.parametrize(
     "name",
-    ["k2-two-calls", "k3-two-calls", "spaces-around-markers", "newlines-and-indented-json", "two-sections",
-     "section-inside-reasoning", "markers-quoted-in-arguments", "k3-close-quoted-in-argument", "k3-every-type",
-     "k3-escaped-key", "k3-tools-after-response", "k3-tools-after-think", "k3-tools-inside-think", "name-unicode"],
-)  # fmt: skip
+    [
+        "k2-two-calls",
+        "k3-two-calls",
+        "spaces-around-markers",
+        "newlines-and-indented-json",
+        "two-sections",
+        "section-inside-reasoning",
+        "markers-quoted-in-arguments",
+        "k3-close-quoted-in-argument",
+        "k3-every-type",
+        "k3-escaped-key",
+        "k3-tools-after-response",
+        "k3-tools-after-think",
+        "k3-tools-inside-think",
+        "name-unicode",
+    ],
+)
 def test_r19_what_kimi_writes_is_allowed(name):
     case = next(case for case in CASES if case["name"] == name)
     assert allows(case["family"], case_request(case), pipeline(case["family"]).case_ids(case))
@@ -150,7 +163,7 @@ def test_r15_r17_odd_names_many_tools_and_no_parameters(family):
 @both
 def test_many_required_keys_may_come_in_the_likely_orders(family):
     keys = list("qwertyuiop")
-    request = {"tools": [tool("f", dict.fromkeys([*keys, "z"], {"type": "null"}), keys)]}
+    request = {"tools": [tool("f", {key: {"type": "null"} for key in [*keys, "z"]}, keys)]}
     for order, allowed in ((keys, True), (["z", *sorted(keys)], True), (keys[1:], False)):
         assert allows_call(family, request, json.dumps(dict.fromkeys(order))) == allowed
 

@@ -139,7 +139,8 @@ def test_one_conversation_gives_one_prompt_through_all_three(family):
     messages = [
         {"role": "user", "content": [
             {"type": "text", "text": "Here?", "cache_control": {"type": "ephemeral"}},
-            {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": url.split(",")[1]}},
+            {"type": "image",
+             "source": {"type": "base64", "media_type": "image/png", "data": url.split(",")[1]}},
         ]},
         {"role": "assistant", "content": [
             {"type": "thinking", "thinking": "Look it up.", "signature": "s"},
@@ -147,7 +148,8 @@ def test_one_conversation_gives_one_prompt_through_all_three(family):
         ]},
         {"role": "user", "content": [
             {"type": "tool_result", "tool_use_id": "b", "content": "no", "is_error": True},
-            {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "Rain"}]},
+            {"type": "tool_result", "tool_use_id": "a",
+             "content": [{"type": "text", "text": "Rain"}]},
         ]},
     ]  # fmt: skip
     items = [

@@ -52,9 +52,9 @@ class Rules:
                 built[name] = list(build()), option, then
                 spend(1 + len(built[name][0]) // 4)
             alive = self._completable({name: entry[0] for name, entry in built.items()})
-            for name, symbol_lists in alive.items():
+            for rule, symbol_lists in alive.items():
                 body = " | ".join(" ".join(symbols) or '""' for symbols in symbol_lists)
-                self._lines[name] = f"{name}{built[name][1]} ::= {body}{built[name][2]}"
+                self._lines[rule] = f"{rule}{built[rule][1]} ::= {body}{built[rule][2]}"
         except BaseException:
             self._pending.clear()
             self._names = {key: name for key, name in self._names.items() if name in self._lines}

@@ -96,7 +96,11 @@ class Strings:
             if most is not None and most > COUNTED_MAX:
                 # The matcher's own counter is free, but takes an escape at its written length.
                 end = self.spelling.end
-                inner = Strings(self.rules, replace(self.spelling, end=(), then=end[0])) if end else self
+                inner = (
+                    Strings(self.rules, replace(self.spelling, end=(), then=end[0]))
+                    if end
+                    else self
+                )
                 option = f"max_chars={min(most, 2**30)}"
                 yield [inner.rule((option, least), lambda: [[inner.sized(least)]], option), *end]
             elif least > COUNTED_MIN:

@@ -7,7 +7,7 @@ import sys
 import kosong
 from kosong.chat_provider.kimi import Kimi
 from kosong.message import Message
-from kosong.tooling import CallableTool2, ToolOk
+from kosong.tooling import CallableTool2, ToolOk, ToolReturnValue
 from kosong.tooling.simple import SimpleToolset
 from pydantic import BaseModel
 
@@ -24,7 +24,7 @@ class Weather(CallableTool2[Place]):
     description: str = "The forecast for a city."
     params: type[Place] = Place
 
-    async def __call__(self, params):
+    async def __call__(self, params) -> ToolReturnValue:
         cities.append(params.city)
         return ToolOk(output="sunny")
 
