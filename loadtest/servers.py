@@ -164,17 +164,10 @@ class Product(Server):
         generate = [str(BIN / "ray"), "get-auth-token", "--generate"]
         subprocess.run(generate, env=self.environment, check=True, capture_output=True)
         port = free_port()
-        self.start_node("--head", f"--port={port}", *options)
+        head = ("start", "--head", "--block", f"--port={port}")
+        self.spawn(BIN / "ray", *head, *options, PYTHONUNBUFFERED="1")
+        wait_for(lambda: "Ray runtime started" in self.log(), 120, "Ray's head")
         return f"127.0.0.1:{port}"
-
-    def start_node(self, *options: str, **variables: str) -> None:
-        def started() -> int:
-            return self.log().count("Ray runtime started")
-
-        (self.folder / "output.log").touch()
-        before = started()
-        self.spawn(BIN / "ray", "start", "--block", *options, PYTHONUNBUFFERED="1", **variables)
-        wait_for(lambda: started() > before, 120, "a Ray node")
 
     def deploy(self, config: dict[str, Any]) -> None:
         """Applies a changed config to the running server."""

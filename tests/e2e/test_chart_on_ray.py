@@ -1,32 +1,32 @@
 """The rendered RayService, on a local Ray cluster with one node for each of its pods."""
 
+import json
 import subprocess
+import sys
 
-from loadtest.servers import BIN, free_port, wait_for
+from loadtest.servers import BIN, wait_for
 from tests.e2e.client import KEYS, TOOLS, assert_fits, disturbed, post, scripted
 from tests.k8s.chart import container, groups, render, serve_config, variables
-from tests.support import HELLO, calls_of, pipeline, tokenizer_for
+from tests.support import HELLO, ROOT, calls_of, pipeline, tokenizer_for
 
-HEAD, CPU, GPUS, SPARE = "127.0.0.1", "127.0.0.2", ["127.0.0.3", "127.0.0.4"], "127.0.0.5"
+CPU, GPUS, SPARE = "127.0.0.2", ["127.0.0.3", "127.0.0.4"], "127.0.0.5"
 
 
-def start_options(group):
-    parameters = group["rayStartParams"] | {"object-store-memory": 100 << 20}
-    return [f"--{name}={value}" for name, value in parameters.items()]
+def start_parameters(group):
+    return group["rayStartParams"] | {"object-store-memory": 100 << 20}
 
 
 def start_pod(server, head, group, address):
-    """Pods have a network each. Here they share one, so each takes ports of its own."""
-    literal = {name: value for name, value in variables(group).items() if value}
+    environment = {name: value for name, value in variables(group).items() if value}
     if "KIMI_API_KEYS" in variables(group):
-        literal["KIMI_API_KEYS"] = KEYS[0]
-    first = 10_000 + 1_000 * int(address.rpartition(".")[2])
-    server.start_node(
-        f"--address={head}", f"--node-ip-address={address}", *start_options(group),
-        f"--dashboard-agent-listen-port={free_port()}",
-        f"--min-worker-port={first + 10_000}", f"--max-worker-port={first + 10_999}",
-        **literal, VLLM_HOST_IP=address,
-    )  # fmt: skip
+        environment["KIMI_API_KEYS"] = KEYS[0]
+    parameters = {key.replace("-", "_"): int(v) for key, v in start_parameters(group).items()}
+    parameters |= {"gcs_address": head, "node_ip_address": address}
+    program = ROOT / "tests" / "e2e" / "ray_node.py"
+    server.spawn(
+        sys.executable, program, json.dumps(parameters), **environment, VLLM_HOST_IP=address
+    )
+    wait_for(lambda: f"Joined as {address}" in server.log(), 120, "a Ray node")
 
 
 def test_each_stage_lands_on_its_group_and_an_engine_spans_two_nodes(launcher):
@@ -41,7 +41,7 @@ def test_each_stage_lands_on_its_group_and_an_engine_spans_two_nodes(launcher):
     pods = groups(documents)
     assert pods["gpu"]["numOfHosts"] == len(GPUS)
     server = launcher.fresh(variables(pods["head"]))
-    head = server.start_head(*start_options(pods["head"]))
+    head = server.start_head(*(f"--{k}={v}" for k, v in start_parameters(pods["head"]).items()))
     start_pod(server, head, pods["cpu"], CPU)
     for address in GPUS:
         start_pod(server, head, pods["gpu"], address)

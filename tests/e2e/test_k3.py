@@ -59,7 +59,7 @@ def test_tool_calls_are_counted_by_outcome(k3):
     requests = {
         "clean": scripted(clean),
         "coerced": scripted(turn('{"city": "Oslo", "days": "3"}')),
-        "recovered": scripted(clean[:-7] + clean[-1:]),
+        "recovered": scripted(clean[:-10] + clean[-1:]),
         "invalid": scripted(turn('{"days": 3}')),
         "truncated": scripted(clean, max_tokens=len(clean) - 11),
     }

@@ -1,0 +1,15 @@
+"""A Ray worker node, from start parameters in JSON. `ray start` refuses to join a cluster that
+is kept to the loopback address."""
+
+import json
+import signal
+import sys
+
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+if __name__ == "__main__":
+    parameters = RayParams(**json.loads(sys.argv[1]), dashboard_agent_listen_port=0)
+    node = Node(parameters, head=False, spawn_reaper=False)
+    print("Joined as", parameters.node_ip_address, flush=True)
+    signal.pause()
