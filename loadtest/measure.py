@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import json
-import os
 import re
 import statistics
 from collections import Counter
@@ -94,13 +93,13 @@ def _next_turns(
 
 
 async def streams(target: Target, api: str = "chat") -> Json:
-    """CPU in microseconds a token. The streams start over two seconds."""
+    """CPU in microseconds a token. The streams all start at once."""
     conversations = [workload.Conversation(Random(seed)) for seed in range(STREAMS)]
     await _warm_up(target, conversations)
     users = [
         _next_turns(target, conversation, ROUNDS, 2_000, api) for conversation in conversations
     ]
-    replies, used = await _run(target, users, float(os.environ.get("SPREAD", 0)))
+    replies, used = await _run(target, users, 0)
     for reply in replies:
         if api == "chat":
             target.script.check(reply.turn)

@@ -36,22 +36,22 @@ def walk(family, request, rng, limit=5_000):
     kimi = pipeline(family)
     grammar, mask = matcher(family, request), xgrammar.allocate_token_bitmask(1, 163_840)
     closers = [kimi.vocabulary.encode(text)[0] for text in ('"', "}", "]", ",", "\\")]
+    names = ("<|im_end|>", "<|tool_calls_section_end|>", "<|tool_call_end|>", "<|close|>")
+    endings = [kimi.vocabulary.control[name] for name in names if name in kimi.vocabulary.control]
+    (start_of_child,) = kimi.ids("c")
     ids = []
     while not grammar.is_terminated():
         assert len(ids) < limit
         grammar.fill_next_token_bitmask(mask)
         bits = np.unpackbits(mask.numpy().view(np.uint8), bitorder="little").view(bool)
-        control = np.flatnonzero(bits[163_584:]) + 163_584
-        pools = [control, [t for t in closers if bits[t]], np.flatnonzero(bits[:256])]
-        pool = rng.choice([pool for pool in pools if len(pool)] * 2 + [None])
+        control, single_bytes = np.flatnonzero(bits[163_584:]) + 163_584, np.flatnonzero(bits[:256])
         if len(ids) > 300:  # a recursive schema would otherwise grow faster than it closes
-            bits[kimi.ids("c")] = bits[:256].sum() == bits[kimi.ids("c")]  # no further "child"
-            pool = np.flatnonzero(bits[:256]) if bits[:256].any() else pool
-            names = ("<|im_end|>", "<|tool_calls_section_end|>", "<|tool_call_end|>", "<|close|>")
-            endings = [kimi.vocabulary.control.get(name, closers[0]) for name in names] + closers[
-                :3
-            ]
-            pool = [token for token in endings if bits[token] and rng.random() < 0.9][:1] or pool
+            ending = [t for t in endings + closers[:3] if bits[t] and rng.random() < 0.9][:1]
+            flat = single_bytes[single_bytes != start_of_child]
+            pool = next(pool for pool in (ending, flat, np.flatnonzero(bits)) if len(pool))
+        else:
+            pools = [control, [t for t in closers if bits[t]], single_bytes]
+            pool = rng.choice([pool for pool in pools if len(pool)] * 2 + [None])
         ids.append(int(rng.choice(np.flatnonzero(bits) if pool is None else pool)))
         assert grammar.accept_token(ids[-1])
     return ids
