@@ -81,3 +81,30 @@ def test_number_bounds_are_exact(seed):
         grammar = matcher("k2.5", request)
         allowed = all(map(grammar.accept_token, opening + kimi.ids(f'{{"x": {text}}}')))
         assert allowed == jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)), text
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("pattern", "least", "most"),
+    [
+        ("^[a-z]+$", 1, 100),
+        ("^[a-z]+$", 3, 5),
+        ("^a[^b]*$", 4, 2_048),
+        ("^[a-z]+@[a-z]+$", 5, 40),
+        ("^(ab)*$", 3, 7),
+        ("@", 2, 6),
+    ],
+)
+def test_a_pattern_and_a_length_hold_together(family, pattern, least, most):
+    rng, kimi = Random(most), pipeline(family)
+    text = {"type": "string", "pattern": pattern, "minLength": least, "maxLength": most}
+    schema = {"type": "object", "properties": {"x": text}, "required": ["x"]}
+    request, validator = forced(schema), jsonschema.Draft202012Validator(schema)
+    for size in {0, least - 1, least, least + 1, most - 1, most, most + 1}:
+        for sample in ("a" * size, ("ab" * size)[:size], "a@".ljust(size, "c")[:size], "7" * size):
+            ids = kimi.turn_ids("f", json.dumps({"x": sample}))
+            accepted = all(map(matcher(family, request).accept_token, ids))
+            assert accepted == validator.is_valid({"x": sample}), sample
+    for _ in range(3):
+        choice = kimi.choice({"messages": HELLO} | request, walk(family, request, rng))
+        validator.validate(json.loads(calls_of(choice)[0][1]))

@@ -1,124 +1,67 @@
-"""A schema's `pattern` as rules, one for each state of its automaton."""
+"""Rules for the strings that fit a pattern and a length together."""
 
-import re
-import warnings
 from collections.abc import Iterator
-from re import _parser  # type: ignore[attr-defined]
-from typing import Any
+from functools import partial
 
+from app.kimi.grammar.automaton import ANYTHING, END, Automaton, Unsupported
 from app.kimi.grammar.rules import Ref, Symbols
-from app.kimi.grammar.strings import LAST, Ranges, Strings, complement
+from app.kimi.grammar.strings import COUNTED_MAX, LAST, Ranges, Strings
 
-MAX_LENGTH = 2_000
-MAX_COST = 1_500  # a state that takes most characters costs as much as 20 narrow ones
-_CATEGORIES: dict[str, Ranges] = {
-    "DIGIT": ((48, 57),),
-    "SPACE": ((9, 13), (32, 32)),
-    "WORD": ((48, 57), (65, 90), (95, 95), (97, 122)),
-}
+MAX_COST = 1_500
+WIDE_COST = 20  # a state that takes most characters costs as much as so many narrow ones
+_LONGEST_ESCAPE = 12  # a surrogate pair
+State = tuple[int, int, int | None]  # a node, and the least and the most characters still to come
 
 
-class Unsupported(Exception):
-    """The pattern is invalid, too large, or uses look-around or back-references."""
+def pattern_rule(strings: Strings, automaton: Automaton, least: int, most: int | None) -> Ref:
+    least = least if least > automaton.shortest else 0
+    if most is not None and most >= automaton.longest:
+        most = None
+    # The matcher's counter needs no states, but cannot steer toward a match as room runs out.
+    if (
+        most is not None
+        and most > max(COUNTED_MAX, least)
+        and automaton.may_always_end_after(min(most // _LONGEST_ESCAPE, 64))
+    ):
+        _check_cost(automaton, start := (automaton.start, least, None))
+        body = partial(_rule, automaton=automaton, state=start)
+        key = "pattern", automaton.pattern, start, most
+        return strings.rule(key, lambda: [strings.capped(body, most)])
+    _check_cost(automaton, start := (automaton.start, least, most))
+    return _rule(strings, automaton, start)
 
 
-def pattern_rule(strings: Strings, pattern: str) -> tuple[Ref, int, float]:
-    """The rule, and the least and the most characters that it matches."""
-    if len(pattern) > MAX_LENGTH:
-        raise Unsupported
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            parsed = _parser.parse(pattern)
-        if parsed.state.flags & ~re.UNICODE:
+def _moves(automaton: Automaton, state: State) -> Iterator[tuple[Ranges | None, State]]:
+    node, least, most = state
+    for ranges, to in automaton.edges[node] if node != ANYTHING else ():
+        if ranges is None:
+            yield None, (to, least, most)
+        elif most != 0:
+            yield ranges, (to, max(0, least - 1), most and most - 1)
+
+
+def _check_cost(automaton: Automaton, start: State) -> None:
+    found, todo, cost = {start}, [start], 0
+    while todo:
+        state = todo.pop()
+        cost += {ANYTHING: WIDE_COST, END: 0}.get(state[0], 1)
+        for ranges, after in _moves(automaton, state):
+            cost += WIDE_COST if ranges and ranges[-1][1] == LAST else 0
+            if after not in found:
+                found.add(after)
+                todo.append(after)
+        if cost > MAX_COST:
             raise Unsupported
-        automaton = _Automaton(strings, pattern)
-        start = automaton.sequence(parsed, strings.sized(), head=True, tail=True)
-    except (re.error, RecursionError, OverflowError, ValueError):
-        raise Unsupported from None
-    least, most = parsed.getwidth()
-    if not automaton.anchored:
-        start = automaton.after_anything(start)
-    closed = automaton.anchored and str(parsed[-1][1]) == "AT_END"
-    return start, least, most if closed and most < _parser.MAXREPEAT - 1 else float("inf")
 
 
-class _Automaton:
-    """Built from the end: each method returns the state that matches its part and then `rest`."""
+def _rule(strings: Strings, automaton: Automaton, state: State) -> Ref:
+    node, least, most = state
+    if node in (END, ANYTHING):
+        return strings.sized(min(least, 1), 0) if node == END else strings.sized(least, most)
 
-    def __init__(self, strings: Strings, pattern: str) -> None:
-        self._strings, self._pattern = strings, pattern
-        self._states = self._cost = 0
-        self.anchored = False
+    def build() -> Iterator[Symbols]:
+        for ranges, after in _moves(automaton, state):
+            rest = _rule(strings, automaton, after)
+            yield from [[rest]] if ranges is None else strings.char(ranges, rest)
 
-    def _state(self, alternatives: list[Symbols], cost: int = 1) -> Ref:
-        self._states += 1
-        self._cost += cost
-        if self._cost > MAX_COST:
-            raise Unsupported
-        return self._strings.rule((self._pattern, self._states), lambda: alternatives)
-
-    def after_anything(self, rest: Ref) -> Ref:
-        alternatives: list[Symbols] = [[rest]]
-        loop = self._state(alternatives)
-        alternatives += self._strings.char(((0, LAST),), loop)
-        return loop
-
-    def sequence(self, items: Any, rest: Ref, head: bool = False, tail: bool = False) -> Ref:
-        for place in reversed(range(len(items))):
-            operator, operand = items[place]
-            first, last = head and place == 0, tail and place == len(items) - 1
-            rest = self._item(str(operator), operand, rest, first, last)
-        return rest
-
-    def _item(self, operator: str, operand: Any, rest: Ref, head: bool, tail: bool) -> Ref:
-        if operator == "AT" and head and str(operand).startswith("AT_BEGINNING"):
-            self.anchored = True
-            return rest
-        if operator == "AT" and tail and str(operand).startswith("AT_END"):
-            return self._strings.sized(0, 0)
-        if operator == "SUBPATTERN" and not (operand[1] or operand[2]):
-            return self.sequence(operand[3], rest, head, tail)
-        if operator == "BRANCH":
-            return self._state([[self.sequence(items, rest, head, tail)] for items in operand[1]])
-        if operator in ("MAX_REPEAT", "MIN_REPEAT"):
-            return self._repeat(operand[0], operand[1], operand[2], rest)
-        ranges = _ranges(operator, operand)
-        wide = bool(ranges) and ranges[-1][1] == LAST
-        return self._state(list(self._strings.char(ranges, rest)), 20 if wide else 1)
-
-    def _repeat(self, least: int, most: int, items: Any, rest: Ref) -> Ref:
-        state = rest
-        if most == _parser.MAXREPEAT:
-            alternatives: list[Symbols] = [[rest]]
-            state = self._state(alternatives)
-            alternatives.append([self.sequence(items, state)])
-        else:
-            for _ in range(most - least):
-                state = self._state([[rest], [self.sequence(items, state)]])
-        for _ in range(least):
-            state = self._state([[self.sequence(items, state)]])
-        return state
-
-
-def _ranges(operator: str, operand: Any) -> Ranges:
-    if operator == "LITERAL":
-        return ((operand, operand),)
-    if operator == "NOT_LITERAL":
-        return complement([(operand, operand)])
-    if operator == "ANY":
-        return complement([(10, 10), (13, 13)])
-    if operator == "RANGE":
-        return (operand,)
-    if operator == "CATEGORY":
-        ranges = _CATEGORIES[str(operand).rsplit("_", 1)[1]]
-        return complement(ranges) if "_NOT_" in str(operand) else ranges
-    if operator == "IN":
-        outside = complement(_members(operand))
-        return outside if str(operand[0][0]) == "NEGATE" else complement(outside)
-    raise Unsupported
-
-
-def _members(items: Any) -> Iterator[tuple[int, int]]:
-    for operator, operand in items:
-        if str(operator) != "NEGATE":
-            yield from _ranges(str(operator), operand)
+    return strings.rule(("pattern", automaton.pattern, state), build)

@@ -94,15 +94,7 @@ class Strings:
             if most is not None and most < least:
                 return
             if most is not None and most > COUNTED_MAX:
-                # The matcher's own counter is free, but takes an escape at its written length.
-                end = self.spelling.end
-                inner = (
-                    Strings(self.rules, replace(self.spelling, end=(), then=end[0]))
-                    if end
-                    else self
-                )
-                option = f"max_chars={min(most, 2**30)}"
-                yield [inner.rule((option, least), lambda: [[inner.sized(least)]], option), *end]
+                yield self.capped(lambda inner: inner.sized(least), most)
             elif least > COUNTED_MIN:
                 plain = _class(_points(self.spelling.reserved))
                 yield [f"{plain}{{{least - COUNTED_MIN}}}", self.sized(COUNTED_MIN)]
@@ -113,6 +105,13 @@ class Strings:
                     yield from self.char(EVERY, self.sized(max(0, least - 1), most and most - 1))
 
         return self.rule(("sized", least, most), build)
+
+    def capped(self, body: Callable[["Strings"], Ref], most: int) -> Symbols:
+        """Under the matcher's own counter, which is free but takes an escape at its length."""
+        end = self.spelling.end
+        inner = Strings(self.rules, replace(self.spelling, end=(), then=end[0])) if end else self
+        option, characters = f"max_chars={min(most, 2**30)}", body(inner)
+        return [inner.rule((option, characters), lambda: [[characters]], option), *end]
 
     def other_than(self, words: frozenset[str]) -> Ref:
         """Any string but these."""

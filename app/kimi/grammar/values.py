@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from app.kimi.grammar.automaton import Automaton, Unsupported
 from app.kimi.grammar.numbers import number_rule
-from app.kimi.grammar.patterns import Unsupported, pattern_rule
+from app.kimi.grammar.patterns import pattern_rule
 from app.kimi.grammar.rules import Ref, Rules, Symbols, literal
 from app.kimi.grammar.strings import IN_JSON, Strings
 from app.kimi.schema import ANYTHING, Branch, Schema
@@ -76,19 +77,23 @@ class Values:
             yield ['("true" | "false")' if branch.type == "boolean" else '"null"']
 
     def string(self, branch: Branch, strings: Strings) -> Ref:
-        least, most = branch.min_size, branch.max_size
+        least, most = self.counted(branch.min_size, "minLength") or 0, branch.max_size
+        if len(branch.patterns) > 1:
+            self.unenforced.add("a second pattern")
         if branch.patterns:
             try:
-                rule, shortest, longest = pattern_rule(strings, branch.patterns[0])
+                return self._matching(Automaton(branch.patterns[0]), strings, least, most)
             except Unsupported:
                 self.unenforced.add("pattern")
-            else:
-                if len(branch.patterns) > 1:
-                    self.unenforced.add("a second pattern")
-                if shortest < least or (most is not None and longest > most):
-                    self.unenforced.add("a length beside pattern")
-                return rule
-        return strings.sized(self.counted(least, "minLength") or 0, most)
+        return strings.sized(least, most)
+
+    def _matching(self, pattern: Automaton, strings: Strings, least: int, most: int | None) -> Ref:
+        try:
+            return pattern_rule(strings, pattern, least, most)
+        except Unsupported:
+            rule = pattern_rule(strings, pattern, 0, None)
+            self.unenforced.add("so great a length beside this pattern")
+            return rule
 
     def counted(self, count: int | None, keyword: str) -> int | None:
         if count is not None and count > MAX_COUNT:
