@@ -35,6 +35,8 @@ class Cache(Generic[K, V]):
         cost = size + ENTRY_OVERHEAD
         if cost > self._half:
             return
+        if replaced := self._young.pop(key, None):
+            self._young_bytes -= replaced[1] + ENTRY_OVERHEAD
         if self._young_bytes + cost > self._half:
             self._old, self._young, self._young_bytes = self._young, {}, 0
         self._young[key] = value, size

@@ -99,14 +99,11 @@ class Step(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Piece(Struct, array_like=True, omit_defaults=True, gc=False):
-    """Parser to Ingress: bytes for the client, and the step that gave them.
-
-    The Ingress keeps the steps. Fed the same steps, another Parser reaches the same state.
-    """
+    """Parser to Ingress: bytes for the client, and the step that gave them."""
 
     stream: int
     data: bytes
-    step: Step | None = None
-    choice: int = 0
+    entry: bytes = b""  # for the journal
+    first_token: bool = False
     end: bool = False
     failure: Failure | None = None

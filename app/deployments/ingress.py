@@ -90,7 +90,7 @@ class Ingress:
                 if not admitted:
                     admitted = True
                     self._admission.running += 1
-                if piece.step and piece.step.cached_tokens is not None:
+                if piece.first_token:
                     _observe(exchange, "total")
 
             reply = asyncio.create_task(self._stages.reply(job, on_piece))

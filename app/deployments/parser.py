@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from app.deployments import metrics, process, routing
 from app.deployments.channel import Inbox, Link, Lost, NoAnswer, Outbox, quiet_when_lost
 from app.deployments.failover import Failover
+from app.deployments.journal import entries, entry
 from app.deployments.routing import Route
 from app.errors import ApiError
 from app.messages import Address, Failure, Job, Piece, Step
@@ -32,15 +33,14 @@ class Parser:
         process.collect_garbage_less_often()
 
     @quiet_when_lost
-    async def reply(self, job: Job, journal: list[Piece], address: Address, route: Route) -> None:
+    async def reply(self, job: Job, journal: bytes, address: Address, route: Route) -> None:
         """`journal` has what a lost Parser had sent. This one carries on from there."""
         link = await self._outbox.link(address)
         reply = Reply(self._replying, job.reply)
         written = [array("i") for _ in job.generations]
-        for piece in journal:
-            if piece.step:
-                reply.feed(piece.choice, piece.step)
-                written[piece.choice].extend(piece.step.tokens)
+        for choice, step in entries(journal):
+            reply.feed(choice, step)
+            written[choice].extend(step.tokens)
         if journal:
             link.send(Piece(address.stream, b""))  # the Engine may be a long time coming
         choices = [
@@ -80,8 +80,8 @@ class Parser:
             failure, step.failure = step.failure, None
             if step.tokens or not failure:
                 written.extend(step.tokens)
-                data = reply.feed(choice, step)
-                link.send(Piece(stream, data, step, choice, end=not reply.unfinished))
+                data, first = reply.feed(choice, step), step.cached_tokens is not None
+                link.send(Piece(stream, data, entry(choice, step), first, not reply.unfinished))
             if choice not in reply.unfinished and not step.end:
                 raise _EndedEarly
             if failure and choice in reply.unfinished:

@@ -38,17 +38,16 @@ class Stages:
         return await self._ask_renderer(self._renderer.tokenize, submission)
 
     async def reply(self, job: Job, on_piece: Callable[[Piece], None]) -> None:
-        journal: list[Piece] = []
+        journal = bytearray()
 
         def receive(piece: Piece) -> None:
             if piece.failure:
                 raise piece.failure.error()
             on_piece(piece)
-            piece.data = b""
-            journal.append(piece)
+            journal.extend(piece.entry)
 
         def call(address: Address) -> Any:
-            return routing.call(self._reply, job.reply.id, route, job, journal[:], address)
+            return routing.call(self._reply, job.reply.id, route, job, bytes(journal), address)
 
         failover, route = Failover("Parser", self._settings), Route(job.affinity)
         while True:
