@@ -93,7 +93,10 @@ async def chaos(
         while killed.total() < kills:
             for kind in rng.sample(VICTIMS, len(VICTIMS))[: kills - killed.total()]:
                 await asyncio.sleep(rng.uniform(4, 12))
-                while not (alive := await asyncio.to_thread(victims, product, kind)):
+                # Were each new Engine killed as it came, streams would rightly use up their
+                # `max_resumes`. So an Engine is killed only while it has a peer.
+                least = 2 if kind in ("Engine", CORE) else 1
+                while len(alive := await asyncio.to_thread(victims, product, kind)) < least:
                     await asyncio.sleep(1)
                 rng.choice(alive).kill()
                 killed[kind] += 1

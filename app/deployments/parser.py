@@ -94,20 +94,24 @@ class Parser:
             )
 
         failover, route = Failover("Engine", self._settings, resumed), Route(job.affinity)
-        refusals = 0
+        refusals, unwell = 0, set[str]()
         while choice in reply.unfinished:
             try:
                 await self._inbox.follow(call, on_step, failover.wait_s)
             except _EndedEarly:
                 return
             except Lost:
-                failover.lost(len(written))
+                # A replica whose core has died refuses requests until Serve ends it, perhaps in
+                # the middle of one. That is not a second loss.
+                if not unwell.intersection(route.tried[-1:]):
+                    failover.lost(len(written))
             except NoAnswer:
                 raise failover.no_replica() from None
             except ApiError as error:
                 refusals += 1
                 # Another replica may have room, or be well; the router avoids those tried.
                 if error.code == "unavailable" and failover.wait_s > 0:
+                    unwell.update(route.tried[-1:])
                     await asyncio.sleep(RETRY_PAUSE_S if refusals > 1 else 0)
                 elif not (error.code == "overloaded" and refusals == 1):
                     raise
