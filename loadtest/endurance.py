@@ -41,8 +41,9 @@ async def _throughput(product: Product, users: int) -> tuple[float, list[Reply]]
     await asyncio.gather(*map(user, range(users)))
     if failed := [r for r in replies if r.status != 429 and r.turn.finish != "length"]:
         raise AssertionError(f"a request failed: {failed[0].body[-300:]!r}")
-    done = [r for r in replies if r.status == 200 and start < r.arrivals[-1][0] < start + 30]
-    return 200 * len(done) / 30, [reply for reply in replies if reply.status == 429]
+    spans = (r.times_from(b"reasoning_content") for r in replies if r.status == 200)
+    shares = (max(0, min(t[-1], start + 30) - max(t[0], start)) / (t[-1] - t[0]) for t in spans)
+    return 200 * sum(shares) / 30, [reply for reply in replies if reply.status == 429]
 
 
 async def overload(product: Product) -> None:

@@ -28,4 +28,7 @@ class Admission:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.open -= 1
         if getattr(error, "code", None) == "overloaded":
-            self._ceiling, self._refused_at = self.running, time.monotonic()
+            # A refusal may arrive just as many requests end, so the ceiling falls slowly.
+            recent = time.monotonic() - self._refused_at < MEMORY_S
+            self._ceiling = max(self.running, self._ceiling - 1 if recent else 0)
+            self._refused_at = time.monotonic()

@@ -33,10 +33,11 @@ class Engine:
         self._outbox = Outbox()
         self._links: dict[Sequence, Link] = {}
         self._timer: asyncio.TimerHandle | None = None
-        config = engine_config(settings)
-        from app.engine.client import Client  # vLLM is imported in this process only
+        with process.keeping_the_log_file():
+            config = engine_config(settings)
+            from app.engine.client import Client  # vLLM is imported in this process only
 
-        self._vllm = Client(settings, config, self._send_soon)
+            self._vllm = Client(settings, config, self._send_soon)
         process.collect_garbage_less_often()
 
     @quiet_when_lost

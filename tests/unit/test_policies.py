@@ -6,9 +6,10 @@ import pytest
 
 from app.cache import Cache
 from app.deployments.access import Keys
+from app.deployments.admission import Admission
 from app.deployments.failover import Failover
 from app.deployments.routing import Route, rank
-from app.errors import ApiError, ConfigError
+from app.errors import ApiError, ConfigError, overloaded
 from app.messages import Affinity
 from app.scaling import pressure
 from app.settings import load_settings
@@ -84,3 +85,16 @@ def test_the_cache_keeps_what_is_used_and_stays_in_budget():
         cache.put(key, 1, 1_000)
         assert cache.get("hot")
     assert sum(cache.get(key) or 0 for key in range(1_000)) < 100
+
+
+def test_a_refusal_that_arrives_as_requests_end_does_not_starve_the_engines():
+    admission = Admission(1_000)
+    for admission.running in (80, 10):
+        with pytest.raises(ApiError), admission:
+            raise overloaded()
+    admission.open = 70
+    with admission:
+        assert admission.open == 71
+    admission.open = 200
+    with pytest.raises(ApiError), admission:
+        pass
