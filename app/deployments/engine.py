@@ -39,6 +39,7 @@ class Engine:
 
             self._vllm = Client(settings, config, self._send_soon)
         process.collect_garbage_less_often()
+        logger.info("The model is ready.")
 
     @quiet_when_lost
     async def generate(

@@ -33,6 +33,7 @@ def test_the_small_model_answers_alike_alone_and_in_a_batch(small):
         assert list(pool.map(lambda question: ask(small, question), questions)) == alone
     assert "Paris" in alone[0]
     assert "NOT Kimi" in small.replica_logs("Engine")
+    assert "The model is ready" in small.log()
 
 
 def test_a_seed_fixes_the_sample(small):
