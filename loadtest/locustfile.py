@@ -166,4 +166,4 @@ class Refused(Exception):
 
 
 def _ms_since(moment: float) -> float:
-    return (time.perf_counter() - moment) * 1000
+    return round((time.perf_counter() - moment) * 1000, 1)

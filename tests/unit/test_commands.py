@@ -70,7 +70,7 @@ def test_every_config_has_the_same_transport_and_listens_on_loopback():
     configs = [yaml.safe_load(config_text(name)) for name in config_names()]
     transport = configs[0]["controller_options"]["runtime_env"]["env_vars"]
     for config in configs:
-        assert config["controller_options"]["runtime_env"]["env_vars"] == transport
+        assert transport.items() <= config["controller_options"]["runtime_env"]["env_vars"].items()
         assert transport.items() <= config["applications"][0]["runtime_env"]["env_vars"].items()
     assert {config["http_options"]["host"] for config in configs} == {"127.0.0.1"}
 

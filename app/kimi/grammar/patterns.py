@@ -23,7 +23,8 @@ def pattern_rule(strings: Strings, automaton: Automaton, least: int, most: int |
         and most > max(COUNTED_MAX, least)
         and automaton.may_always_end_after(min(most // _LONGEST_ESCAPE, 64))
     ):
-        _check_cost(automaton, start := (automaton.start, least, None))
+        start: State = automaton.start, least, None
+        _check_cost(automaton, start)
         body = partial(_rule, automaton=automaton, state=start)
         key = "pattern", automaton.pattern, start, most
         return strings.rule(key, lambda: [strings.capped(body, most)])
