@@ -76,8 +76,12 @@ class Parser:
     ) -> None:
         """Generates one choice to its end, on as many Engines as that takes."""
 
+        turned_away = False  # by a replica whose core had died, and not taken by one since
+
         def on_step(step: Step) -> None:
+            nonlocal turned_away
             failure, step.failure = step.failure, None
+            turned_away = failure is not None and failure.code == "unavailable"
             if step.tokens or not failure:
                 written.extend(step.tokens)
                 data, first = reply.feed(choice, step), step.cached_tokens is not None
@@ -94,24 +98,23 @@ class Parser:
             )
 
         failover, route = Failover("Engine", self._settings, resumed), Route(job.affinity)
-        refusals, unwell = 0, set[str]()
+        refusals = 0
         while choice in reply.unfinished:
             try:
                 await self._inbox.follow(call, on_step, failover.wait_s)
             except _EndedEarly:
                 return
             except Lost:
-                # A replica whose core has died refuses requests until Serve ends it, perhaps in
-                # the middle of one. That is not a second loss.
-                if not unwell.intersection(route.tried[-1:]):
+                # Serve may end such a replica just as it is asked again. That is no second loss.
+                if not turned_away:
                     failover.lost(len(written))
+                turned_away = False
             except NoAnswer:
                 raise failover.no_replica() from None
             except ApiError as error:
                 refusals += 1
                 # Another replica may have room, or be well; the router avoids those tried.
                 if error.code == "unavailable" and failover.wait_s > 0:
-                    unwell.update(route.tried[-1:])
                     await asyncio.sleep(RETRY_PAUSE_S if refusals > 1 else 0)
                 elif not (error.code == "overloaded" and refusals == 1):
                     raise
