@@ -17,6 +17,7 @@ from app.replying import Reply, Replying
 from app.settings import Settings
 
 RETRY_PAUSE_S = 0.25
+ROUTER_LAG_S = 0.05  # the router learns where a call went only once it has returned
 
 
 class _EndedEarly(Exception):
@@ -114,10 +115,10 @@ class Parser:
             except ApiError as error:
                 refusals += 1
                 # Another replica may have room, or be well; the router avoids those tried.
-                if error.code == "unavailable" and failover.wait_s > 0:
-                    await asyncio.sleep(RETRY_PAUSE_S if refusals > 1 else 0)
-                elif not (error.code == "overloaded" and refusals == 1):
+                waiting = error.code == "unavailable" and failover.wait_s > 0
+                if not (waiting or (error.code == "overloaded" and refusals == 1)):
                     raise
+                await asyncio.sleep(RETRY_PAUSE_S if refusals > 1 else ROUTER_LAG_S)
 
 
 def _record(request_id: str, reply: Reply) -> None:
