@@ -69,8 +69,10 @@ def test_only_the_engine_loads_vllm_or_torch():
 def test_every_config_has_the_same_transport_and_listens_on_loopback():
     configs = [yaml.safe_load(config_text(name)) for name in config_names()]
     transport = configs[0]["controller_options"]["runtime_env"]["env_vars"]
-    for config in configs:
-        assert transport.items() <= config["controller_options"]["runtime_env"]["env_vars"].items()
+    own = {"local": {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1"}}
+    for name, config in zip(config_names(), configs, strict=True):
+        expected = transport | own.get(name, {})
+        assert config["controller_options"]["runtime_env"]["env_vars"] == expected
         assert transport.items() <= config["applications"][0]["runtime_env"]["env_vars"].items()
     assert {config["http_options"]["host"] for config in configs} == {"127.0.0.1"}
 
