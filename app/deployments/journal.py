@@ -1,6 +1,6 @@
 """The steps that a stream has had. Fed the same steps, another Parser reaches the same state.
 
-The Ingress keeps them as plain bytes: as objects, they made its garbage collector pause streams.
+The Ingress keeps them as plain bytes: its garbage collector would pause streams to walk objects.
 """
 
 from collections.abc import Iterator

@@ -57,8 +57,10 @@ def _check_cost(automaton: Automaton, start: State) -> None:
 
 def _rule(strings: Strings, automaton: Automaton, state: State) -> Ref:
     node, least, most = state
-    if node in (END, ANYTHING):
-        return strings.sized(min(least, 1), 0) if node == END else strings.sized(least, most)
+    if node == END:
+        return strings.sized(min(least, 1), 0)  # one dead rule for every string that is too short
+    if node == ANYTHING:
+        return strings.sized(least, most)
 
     def build() -> Iterator[Symbols]:
         for ranges, after in _moves(automaton, state):
