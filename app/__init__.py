@@ -1,1 +1,1 @@
-"""Kimi on Ray Serve and vLLM. `app.main:build` is the only public name."""
+"""Kimi on Ray Serve and vLLM. The public import paths are in `main` and `scaling`."""

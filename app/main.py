@@ -5,12 +5,12 @@ from typing import Any
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from app.deployments.engine import Engine
-from app.deployments.ingress import MAX_OPEN_REQUESTS, Ingress
-from app.deployments.parser import Parser
-from app.deployments.placement import engine_placement, require_gpus
-from app.deployments.renderer import Renderer
-from app.settings import load_settings
+from app.config.settings import load_settings
+from app.engine.deployment import Engine
+from app.engine.placement import engine_placement, require_gpus
+from app.ingress.deployment import MAX_OPEN_REQUESTS, Ingress
+from app.parser.deployment import Parser
+from app.renderer.deployment import Renderer
 
 DRAIN_S = 3_600  # a turn can be that long; a replica with nothing open stops at once
 
@@ -20,7 +20,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     require_gpus(settings)
     router = {}
     if settings.cache_affinity:
-        path = "app.deployments.routing:AffinityRouter"
+        path = "app.transport.routing:AffinityRouter"
         router["request_router_config"] = RequestRouterConfig(request_router_class=path)
 
     def stage(kind: type, **options: Any) -> Any:

@@ -15,8 +15,8 @@ from typing import Any
 
 import psutil
 
+from app.config.settings import load_settings
 from app.kimi.vocabulary import Vocabulary, load_vocabulary
-from app.settings import load_settings
 from loadtest import workload
 from loadtest.scripts import write_file_script
 from loadtest.servers import Product, shipped_config

@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from app.events import Kind
-from app.kimi.calls import CallIds
 from app.kimi.families import FAMILIES
 from app.kimi.formats import K2, State
-from app.kimi.parser import TurnParser
-from app.kimi.toolset import Toolset
+from app.kimi.output.calls import CallIds
+from app.kimi.output.parser import TurnParser
+from app.kimi.output.toolset import Toolset
 from app.kimi.vocabulary import Vocabulary, load_vocabulary
+from app.protocol.events import Kind
 from loadtest.scripts import write_file_script
 from loadtest.workload import tools
 

@@ -4,8 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
-from app.cpu import SCRIPT_VARIABLE, WORKER_VARIABLE
-from app.engine.arguments import OUR_KEY
+from app.engine.vllm.arguments import OUR_KEY
+from app.standin import SCRIPT_VARIABLE, WORKER_VARIABLE
 from loadtest.scripts import Script
 from loadtest.servers import BIN, Server, shipped_config
 

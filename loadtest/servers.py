@@ -19,7 +19,7 @@ from typing import Any, Self, TypeVar
 import psutil
 import yaml
 
-from app.shipped import config_text
+from app.config.shipped import config_text
 
 T = TypeVar("T")
 BIN = Path(sys.executable).parent

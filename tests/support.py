@@ -11,12 +11,12 @@ from pathlib import Path
 import PIL.Image
 import pytest
 
-from app.errors import ConfigError
+from app.config.settings import load_settings
 from app.kimi.vocabulary import fetch
-from app.messages import Submission
-from app.rendering import Rendering
-from app.replying import Replying, reply_offline
-from app.settings import load_settings
+from app.parser.reply import ReplyResources, reply_offline
+from app.protocol.errors import ConfigError
+from app.protocol.messages import Submission
+from app.renderer.jobs import JobBuilder
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -100,7 +100,7 @@ class Pipeline:
         args = {"model": "m", "family": family, "tokenizer": tokenizer_for(family)} | args
         self.settings = load_settings(args)
         self.family = self.settings.model_family
-        self.rendering, self.replying = Rendering(self.settings), Replying(self.settings)
+        self.rendering, self.replying = JobBuilder(self.settings), ReplyResources(self.settings)
         self.vocabulary = self.rendering.vocabulary
         self.stop = self.vocabulary.stop_ids(self.family.format)[0]
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, TypeVar
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, ValidationError
 
-from app.conversation import Json
-from app.errors import ApiError, invalid, over_limit
-from app.limits import JSON_DEPTH, Limits
+from app.config.limits import JSON_DEPTH, Limits
+from app.protocol.conversation import Json
+from app.protocol.errors import ApiError, invalid, over_limit
 
 _SURROGATES = re.compile(
     rb"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})"

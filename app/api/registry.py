@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from app.api import anthropic_request, chat_request, responses_request
-from app.api.anthropic_reply import AnthropicWriter
-from app.api.chat_reply import ChatWriter
-from app.api.responses_reply import ResponsesWriter
+from app.api.anthropic import request as anthropic_request
+from app.api.anthropic.reply import AnthropicWriter
+from app.api.chat import request as chat_request
+from app.api.chat.reply import ChatWriter
+from app.api.responses import request as responses_request
+from app.api.responses.reply import ResponsesWriter
 from app.api.writer import Writer
-from app.conversation import Json, Request
-from app.limits import Limits
+from app.config.limits import Limits
+from app.protocol.conversation import Json, Request
 
 
 @dataclass(frozen=True)

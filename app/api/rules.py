@@ -4,9 +4,9 @@ import re
 
 from msgspec.json import encode
 
-from app.conversation import Conversation, Request
-from app.errors import invalid, over_limit
-from app.limits import Limits
+from app.config.limits import Limits
+from app.protocol.conversation import Conversation, Request
+from app.protocol.errors import invalid, over_limit
 
 _MOONSHOT_TOOL_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_-]{0,127}")
 

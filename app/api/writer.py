@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 
 from msgspec.json import encode
 
-from app.conversation import Json
-from app.errors import ApiError
-from app.events import Event, Finish, Logprob, Usage
-from app.messages import ReplySpec
+from app.protocol.conversation import Json
+from app.protocol.errors import ApiError
+from app.protocol.events import Event, Finish, Logprob, Usage
+from app.protocol.messages import ReplySpec
 
 
 class Writer(ABC):

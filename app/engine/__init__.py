@@ -1,1 +1,1 @@
-"""Everything that touches vLLM. Only the Engine deployment imports it."""
+"""The Engine stage: prompt token ids in, generated token ids out."""

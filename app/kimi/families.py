@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from app.conversation import Thinking
-from app.errors import invalid
 from app.kimi.formats import K2, K3, Format
+from app.protocol.conversation import Thinking
+from app.protocol.errors import invalid
 
 
 @dataclass(frozen=True)

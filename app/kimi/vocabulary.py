@@ -8,9 +8,9 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from app.errors import ConfigError
 from app.kimi import formats
 from app.kimi.families import Family
+from app.protocol.errors import ConfigError
 
 CONTROL_IDS = 256
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"

@@ -6,12 +6,12 @@ import json
 import pickle
 import sys
 
-from app.engine.arguments import engine_config
+from app.engine.vllm.arguments import engine_config
 
 
 async def main(settings, generations):
     config = engine_config(settings)
-    from app.engine.client import Client, Sequence
+    from app.engine.vllm.client import Client, Sequence
 
     client, seen = Client(settings, config, lambda: None), []
     send = client._core.add_request_async

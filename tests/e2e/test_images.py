@@ -8,7 +8,7 @@ import sys
 import pytest
 from tokenizers import Tokenizer, models
 
-from app.cpu import WORKER_VARIABLE
+from app.standin import WORKER_VARIABLE
 from loadtest.servers import loopback_environment
 from tests.support import ROOT, Pipeline, image_part, pipeline
 

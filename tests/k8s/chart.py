@@ -1,4 +1,4 @@
-"""Rendering the Helm chart."""
+"""JobBuilder the Helm chart."""
 
 import json
 import subprocess

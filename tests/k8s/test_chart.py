@@ -6,10 +6,10 @@ from importlib.metadata import version
 import pytest
 import yaml
 
-from app import capacity
-from app.deployments.placement import engine_placement
-from app.settings import load_settings
-from app.shipped import config_text
+from app.cli import capacity
+from app.config.settings import load_settings
+from app.config.shipped import config_text
+from app.engine.placement import engine_placement
 from tests.k8s.chart import (
     CHART,
     GPU_CONFIGS,
@@ -41,7 +41,7 @@ def test_the_pods_and_the_volume_hold_every_replica(name):
     settings, gpu = load_settings(application["args"]), pods["gpu"]
     placement = engine_placement(settings)
     a_pod = container(gpu)["resources"]["limits"]["nvidia.com/gpu"]
-    assert a_pod == int(gpu["rayStartParams"]["num-gpus"]) >= settings.tensor_parallel
+    assert a_pod == int(gpu["rayStartParams"]["num-gpus"]) >= settings.topology.tensor_parallel_size
     assert a_pod * gpu["numOfHosts"] == len(placement["placement_group_bundles"])
     assert (gpu["numOfHosts"] == 1) == (placement["placement_group_strategy"] == "STRICT_PACK")
 

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import xgrammar
 
-from app.engine.matcher import grammar_compiler
+from app.engine.vllm.matcher import grammar_compiler
 from tests.support import HELLO, pipeline
 
 

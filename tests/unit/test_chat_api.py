@@ -6,9 +6,9 @@ from random import Random
 
 import pytest
 
-from app.errors import ApiError
-from app.messages import Step
-from app.replying import Reply
+from app.parser.reply import Reply
+from app.protocol.errors import ApiError
+from app.protocol.messages import Step
 from tests.support import HELLO, WEATHER, WRITE, call, image_part, pipeline, sse_events, tool
 
 BASE = {"messages": HELLO, "tools": [WEATHER]}

@@ -7,10 +7,10 @@ import sys
 import pytest
 import yaml
 
-from app import capacity
-from app.errors import ConfigError
-from app.settings import load_settings
-from app.shipped import config_names, config_text
+from app.cli import capacity
+from app.config.settings import load_settings
+from app.config.shipped import config_names, config_text
+from app.protocol.errors import ConfigError
 from loadtest.servers import BIN, shipped_config
 from tests.support import HELLO, ROOT, WEATHER, calls_of, fold_chunks, pipeline, tokenizer_for
 
@@ -62,7 +62,7 @@ def test_config_prints_the_shipped_file():
 
 
 def test_only_the_engine_loads_vllm_or_torch():
-    code = "import sys, app.main, app.cli; assert not {'vllm', 'torch'} & sys.modules.keys()"
+    code = "import sys, app.main, app.cli.main; assert not {'vllm', 'torch'} & sys.modules.keys()"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -110,7 +110,7 @@ def test_every_config_gives_vllms_real_arguments_even_saved_on_windows(
     ],
 )
 def test_check_gives_the_fix(args, gpu, fix, tmp_path):
-    from app.check import check
+    from app.cli.commands.check import check
 
     path = tmp_path / "config.yaml"
     path.write_text(yaml.safe_dump(shipped_config("kimi", **args)))

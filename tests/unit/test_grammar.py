@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from app.errors import ApiError
+from app.protocol.errors import ApiError
 from tests.support import CASES, HELLO, WEATHER, WRITE, case_request, pipeline, tool, tool_with
 from tests.unit.matching import allows
 

@@ -6,10 +6,10 @@ from random import Random
 import pytest
 
 from app.api.body import read_json
-from app.api.chat_request import read_request
-from app.api.history import SMALLEST_BYTES, Histories
-from app.errors import ApiError
-from app.limits import Limits
+from app.api.chat.request import read_request
+from app.config.limits import Limits
+from app.protocol.errors import ApiError
+from app.renderer.history import SMALLEST_BYTES, Histories
 from tests.support import WEATHER, call, image_part
 
 LIMITS = Limits(messages=30)

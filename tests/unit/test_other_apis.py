@@ -9,7 +9,7 @@ import pytest
 from openai.lib.streaming.responses import ResponseStreamState
 from pydantic import TypeAdapter
 
-from app.errors import ApiError
+from app.protocol.errors import ApiError
 from tests.support import CASES, HELLO, WEATHER, assert_expected, call, image_part, pipeline
 
 MESSAGE_EVENT = TypeAdapter(anthropic.types.RawMessageStreamEvent)

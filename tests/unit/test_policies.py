@@ -4,15 +4,15 @@ from collections import Counter
 
 import pytest
 
-from app.cache import Cache
-from app.deployments.access import Keys
-from app.deployments.admission import Admission
-from app.deployments.failover import Failover
-from app.deployments.routing import Route, rank
-from app.errors import ApiError, ConfigError, overloaded
-from app.messages import Affinity
+from app.config.settings import load_settings
+from app.ingress.admission import Admission
+from app.ingress.auth import Keys
+from app.protocol.errors import ApiError, ConfigError, overloaded
+from app.protocol.messages import Affinity
 from app.scaling import pressure
-from app.settings import load_settings
+from app.transport.failover import Failover
+from app.transport.routing import Route, rank
+from app.util.cache import Cache
 from tests.support import pipeline
 
 IDLE = {"a": 0, "b": 0, "c": 0}

@@ -8,8 +8,8 @@ import re
 import PIL.Image
 import pytest
 
-from app.errors import ApiError
 from app.kimi.vocabulary import _cut
+from app.protocol.errors import ApiError
 from tests.support import HELLO, WEATHER, call, image_part, pipeline, tool, tool_with
 
 EVERY_FAMILY = ["k2", "k2-thinking", "k2.5", "k2.6", "k2.7", "k3"]

@@ -7,8 +7,8 @@ from app.kimi.formats import Format, State, escape_attribute
 from app.kimi.grammar.rules import Ref, Rules, Symbols, literal
 from app.kimi.grammar.strings import IN_ATTRIBUTE, RAW, Strings
 from app.kimi.grammar.values import Members, Values, space_rule
-from app.kimi.schema import Branch
 from app.kimi.vocabulary import Vocabulary
+from app.schema.normalize import Branch
 
 
 class Syntax:

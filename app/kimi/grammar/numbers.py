@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 
 from app.kimi.grammar.rules import Ref, Rules, Symbols
-from app.kimi.schema import Bound
+from app.schema.normalize import Bound
 
 _FRACTION = '("." [0-9]+)?'
 _ZERO: Bound = (Decimal(0), False)

@@ -6,14 +6,14 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
-from app.conversation import AnswerFormat, Json, Tool
-from app.errors import invalid, over_limit
 from app.kimi.formats import CALL_STATES, Format, State
 from app.kimi.grammar.calls import Syntax
 from app.kimi.grammar.rules import Ref, Rules, Symbols
 from app.kimi.grammar.values import Values
-from app.kimi.schema import Schema, SchemaTooLarge
 from app.kimi.vocabulary import Vocabulary
+from app.protocol.conversation import AnswerFormat, Json, Tool
+from app.protocol.errors import invalid, over_limit
+from app.schema.normalize import Schema, SchemaTooLarge
 
 # No control token matches a character (see `engine/matcher.py`). `ExcludeToken` would do as well,
 # but costs 100 ms a step in a grammar that counts characters anywhere.

@@ -10,8 +10,8 @@ from app.kimi.grammar.numbers import number_rule
 from app.kimi.grammar.patterns import pattern_rule
 from app.kimi.grammar.rules import Ref, Rules, Symbols, literal
 from app.kimi.grammar.strings import IN_JSON, Strings
-from app.kimi.schema import ANYTHING, Branch, Schema
-from app.kimi.validation import fits
+from app.schema.normalize import ANYTHING, Branch, Schema
+from app.schema.validate import fits
 
 MAX_SPACE = 40  # whitespace in one place, so that no model is trapped in it
 MAX_COUNT = 1_000  # items, properties or leading characters that are counted

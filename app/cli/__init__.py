@@ -1,0 +1,1 @@
+"""The `kimi-serve` command."""

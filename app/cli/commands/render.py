@@ -1,0 +1,22 @@
+"""Read one chat request per line, and print its prompt."""
+
+import argparse
+
+from app.cli import offline
+from app.protocol.messages import Submission
+from app.renderer.jobs import JobBuilder
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    offline.add_model_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    builder = JobBuilder(offline.settings_from(arguments))
+
+    def answer(line: bytes) -> object:
+        request = builder.read(Submission("", "chat", line, ""))
+        ids = builder.prompt(request.conversation, "").token_ids
+        return {"text": builder.vocabulary.decode(ids), "token_ids": ids}
+
+    return offline.answer_each_line(answer)

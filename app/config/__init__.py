@@ -1,0 +1,1 @@
+"""The `args` of a Serve config, and the shipped configs."""

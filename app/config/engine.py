@@ -1,0 +1,34 @@
+"""The keys of `args` that only the Engine reads."""
+
+from typing import Any
+
+from pydantic import Field
+
+from app.config.model import ModelSettings
+from app.config.topology import Topology, positive_integer
+
+DEFAULT_MAX_NUM_SEQS = 256
+
+
+class EngineSettings(ModelSettings):
+    engine: dict[str, Any] = {}  # vLLM's engine arguments
+    stream_interval_ms: float = Field(70, ge=0, le=2_000)
+    max_waiting_requests: int = Field(64, ge=0)
+    stall_timeout_s: float = Field(330, gt=0)
+    admit_by_conversation: bool = True
+    admission_wait_s: float = Field(120, gt=0)
+
+    @property
+    def topology(self) -> Topology:
+        return Topology.from_engine_args(self.engine)
+
+    @property
+    def reserved_gpus(self) -> int:
+        """The GPUs that Ray sets aside for one replica. A stand-in worker needs none, unless it
+        runs under vLLM's Ray executor."""
+        uses_ray = self.engine.get("distributed_executor_backend") == "ray"
+        return self.topology.gpus if self.worker == "gpu" or uses_ray else 0
+
+    @property
+    def max_running_requests(self) -> int:
+        return positive_integer(self.engine, "max_num_seqs", DEFAULT_MAX_NUM_SEQS)

@@ -1,0 +1,37 @@
+"""How many GPUs an Engine replica takes, and how vLLM splits the model over them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Self
+
+from app.protocol.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Topology:
+    """The fields are named after vLLM's engine arguments."""
+
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    prefill_context_parallel_size: int = 1
+    decode_context_parallel_size: int = 1  # shards the KV cache over the tensor-parallel GPUs
+
+    @classmethod
+    def from_engine_args(cls, engine: Mapping[str, object]) -> Self:
+        return cls(*(positive_integer(engine, field.name, 1) for field in fields(cls)))
+
+    @property
+    def gpus(self) -> int:
+        """vLLM's world size."""
+        return (
+            self.tensor_parallel_size
+            * self.pipeline_parallel_size
+            * self.prefill_context_parallel_size
+        )
+
+
+def positive_integer(engine: Mapping[str, object], key: str, default: int) -> int:
+    value = engine.get(key, default)
+    if type(value) is not int or value < 1:
+        raise ConfigError(f"args.engine.{key} must be a positive integer, not {value!r}")
+    return value

@@ -1,1 +1,0 @@
-"""The four Ray Serve deployments, and what joins them."""

@@ -1,0 +1,1 @@
+"""The code that drives vLLM, or runs inside it."""

@@ -1,0 +1,1 @@
+"""The Ingress stage: it serves HTTP, and composes the other three stages."""

@@ -1,0 +1,1 @@
+"""Generated token ids as reasoning, text and tool calls."""

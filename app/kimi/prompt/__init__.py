@@ -1,0 +1,1 @@
+"""A conversation as the token ids of a Kimi prompt."""

@@ -1,0 +1,1 @@
+"""JSON Schema: normalization, validation and coercion. Nothing here is specific to Kimi."""

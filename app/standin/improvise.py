@@ -1,0 +1,135 @@
+"""A seeded, plausible turn for the replay worker to play when a request brings no script."""
+
+import json
+import math
+from random import Random
+from typing import Any
+
+from app.kimi import formats
+from app.kimi.families import Family
+from app.kimi.formats import State
+from app.kimi.grammar.turn import Demands
+from app.kimi.prompt import k3
+from app.kimi.prompt.images import Picture
+from app.kimi.prompt.writer import PromptWriter
+from app.kimi.vocabulary import Vocabulary
+from app.protocol.conversation import Conversation, Image, Json
+from app.schema.normalize import Branch, Schema, SchemaTooLarge
+from app.schema.validate import fits
+from app.util.cache import Cache
+
+_SENTENCES = (
+    "The failing test points at the parser.",
+    "I should read the file before I change it.",
+    "That result rules out the first guess.",
+    "One more check will settle it.",
+    "The change is small and the tests cover it.",
+    "Nothing else depends on this function.",
+)
+_WORDS = ("src/app.py", "tests", "main", "retry the request", "config", "README.md")
+
+
+def improvise(
+    family: Family, vocabulary: Vocabulary, conversation: Conversation, demands: Demands, seed: int
+) -> bytes:
+    rng = Random(seed)
+    after_result = conversation.messages[-1:] and conversation.messages[-1].role == "tool"
+    calling = demands.tools and (demands.must_call or not after_result or rng.random() < 0.6)
+    calls, text = [], ""
+    if calling and (demands.must_call or not demands.answer):
+        chosen = rng.choices(demands.tools, k=rng.choice((1, 1, 2, 3)) if demands.parallel else 1)
+        calls = [(tool.name, _example(tool.parameters, rng, "object")) for tool in chosen]
+    elif demands.answer:
+        text = _example(demands.answer.schema or {}, rng, "object")
+    else:
+        text = _prose(rng)
+
+    out = PromptWriter(vocabulary, Cache(0), "", _no_image)
+    turn = _Turn(out, family.format, demands.start)
+    if demands.start is not State.CONTENT:
+        turn.go(State.REASONING)
+        out.text(_prose(rng))
+    turn.go(State.CONTENT)
+    out.text(text)
+    if calls:
+        turn.calls(calls, sum(len(message.calls) for message in conversation.messages))
+    if turn.state not in family.format.may_stop:
+        turn.go(State.ENDED)
+    out.control(family.format.stop_tokens[0])
+    return out.ids()
+
+
+def _no_image(image: Image) -> Picture:
+    raise AssertionError("a reply has no images")
+
+
+class _Turn:
+    def __init__(self, out: PromptWriter, format: formats.Format, start: State) -> None:
+        self._out, self._format, self.state = out, format, start
+
+    def go(self, target: State) -> None:
+        if self.state is target:
+            return
+        if self._format.brackets and State.MESSAGE not in (self.state, target):
+            self.go(State.MESSAGE)
+        token, tag = self._format.split(self._format.marker(self.state, target))
+        self._out.control(token)
+        if tag:
+            self._out.text(tag)
+            self._out.control(self._format.tag_end)
+        self.state = target
+
+    def calls(self, calls: list[tuple[str, str]], earlier: int) -> None:
+        self.go(State.TOOLS)
+        for place, (name, arguments) in enumerate(calls):
+            if self._format.brackets:
+                k3.write_call(self._out, name, place + 1, arguments)
+                continue
+            self.go(State.CALL_ID)
+            self._out.text(f"functions.{name}:{earlier + place}")
+            self.go(State.JSON)
+            self._out.text(arguments)
+            self.go(State.TOOLS)
+        self.go(State.MESSAGE if self._format.brackets else State.CONTENT)
+
+
+def _prose(rng: Random) -> str:
+    return " ".join(rng.choices(_SENTENCES, k=rng.randint(2, 6)))
+
+
+def _example(root: Json, rng: Random, preferred: str) -> str:
+    """JSON that fits ordinary schemas. Where it does not, the grammar corrects the worker."""
+    schema = Schema(root, 5_000)
+    try:
+        branches = schema.branches(root)
+        branch = rng.choice([b for b in branches if b.type == preferred] or branches)
+        return json.dumps(_value(schema, branch, rng, 0), ensure_ascii=False)
+    except (SchemaTooLarge, RecursionError, IndexError, OverflowError):
+        return "{}"
+
+
+def _value(schema: Schema, branch: Branch, rng: Random, depth: int) -> Any:
+    def member(key: str | int) -> Any:
+        options = schema.branches(branch.member(key))
+        if depth > 3:  # wind recursion down
+            options = [b for b in options if b.type not in ("array", "object")] or options
+        return _value(schema, rng.choice(options), rng, depth + 1)
+
+    schema.spend(1 + branch.min_size // 8)
+    if branch.values is not None:
+        return rng.choice([value for value in branch.values if fits(schema, branch, value)])
+    if branch.type == "object":
+        optional = [k for k, v in branch.properties.items() if v is not False and depth < 3]
+        keys = dict.fromkeys([*branch.required, *(k for k in optional[:8] if rng.random() < 0.5)])
+        return {key: member(key) for key in keys}
+    if branch.type == "array":
+        length = max(branch.min_size, rng.randint(1, 2) if depth < 3 else 0)
+        return [member(place) for place in range(length)[: branch.max_size]]
+    if branch.type == "string":
+        return rng.choice(_WORDS).ljust(branch.min_size, "x")[: branch.max_size]
+    if branch.type in ("boolean", "null"):
+        return rng.random() < 0.5 if branch.type == "boolean" else None
+    edges = [bound[0] for bound in (branch.low, branch.high) if bound]
+    near = [math.floor(edge) + step for edge in edges for step in (1, 0, -1)]
+    candidates = [rng.randint(1, 99), *near, float(sum(edges) / 2)]
+    return next((number for number in candidates if fits(schema, branch, number)), 0)

@@ -1,0 +1,121 @@
+"""A worker that runs a small Llama-style model on the CPU. It is not Kimi.
+
+All of a step's tokens go through the model as one flat batch. Keys and values live in the blocks
+that vLLM's scheduler assigns, so its prefix cache is real.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from app.standin.worker import Batch, CpuWorker, Progress, allowed_tokens
+
+
+class SmallModelWorker(CpuWorker):
+    cache_tokens = 32_768
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        AttentionInterface.register("blocks", self._attend)
+        self._model = AutoModelForCausalLM.from_pretrained(
+            self.model_config.model, dtype=torch.float32, attn_implementation="blocks"
+        ).eval()
+        config = self._model.config
+        shape = (
+            config.num_hidden_layers,
+            2,
+            self.cache_tokens,
+            config.num_key_value_heads,
+            config.head_dim,
+        )
+        self._cache = torch.empty(shape)  # pages are touched only as blocks are used
+        self._spans: list[tuple[torch.Tensor, int]] = []
+
+    @torch.inference_mode()
+    def compute(self, batch: Batch) -> None:
+        size = self.cache_config.block_size
+        ids: list[int] = []
+        positions: list[int] = []
+        self._spans = []
+        for request, count in batch:
+            end = request.computed + count
+            ids += request.tokens[request.computed : end]
+            positions += range(request.computed, end)
+            slots = torch.tensor(request.blocks)[:, None] * size + torch.arange(size)
+            self._spans.append((slots.flatten()[:end], count))
+        last_tokens = torch.tensor([count for _, count in batch]).cumsum(0) - 1
+        logits = self._model(
+            torch.tensor([ids]),
+            position_ids=torch.tensor([positions]),
+            use_cache=False,
+            logits_to_keep=last_tokens,
+        ).logits[0]
+        for (request, _), row in zip(batch, logits, strict=True):
+            request.state = row
+
+    def _attend(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        *_: Any,
+        **options: Any,
+    ) -> tuple[torch.Tensor, None]:
+        keys, values = self._cache[layer.layer_idx]
+        new = torch.cat([slots[-count:] for slots, count in self._spans])
+        keys[new], values[new] = key[0].transpose(0, 1), value[0].transpose(0, 1)
+        queries = query.split([count for _, count in self._spans], dim=2)
+        outputs = [
+            torch.nn.functional.scaled_dot_product_attention(
+                own_queries,
+                keys[slots].transpose(0, 1)[None],
+                values[slots].transpose(0, 1)[None],
+                attn_mask=torch.ones(count, len(slots), dtype=torch.bool).tril(len(slots) - count),
+                scale=options["scaling"],
+                enable_gqa=True,
+            )
+            for own_queries, (slots, count) in zip(queries, self._spans, strict=True)
+        ]
+        return torch.cat(outputs, dim=2).transpose(1, 2), None
+
+    @torch.inference_mode()
+    def choose(self, request: Progress, mask: np.ndarray | None) -> int:
+        parameters, logits = request.parameters, _penalised(request)
+        if mask is not None:
+            logits[~torch.from_numpy(allowed_tokens(mask)[: len(logits)])] = -torch.inf
+        token = _sample(logits, parameters, len(request.tokens))
+        if parameters.logprobs is not None:
+            logprobs = request.state.log_softmax(0)
+            ranked = [token, *logprobs.topk(parameters.logprobs).indices.tolist()]
+            request.logprobs = [(other, float(logprobs[other])) for other in ranked]
+        return token
+
+
+def _penalised(request: Progress) -> torch.Tensor:
+    parameters, logits = request.parameters, request.state.clone()
+    for token, bias in (parameters.logit_bias or {}).items():
+        logits[token] += bias
+    if (penalty := parameters.repetition_penalty) != 1:
+        seen = torch.tensor(request.tokens).unique()
+        logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+    output = torch.tensor(request.tokens[request.prompt_length :], dtype=torch.long)
+    counts = output.bincount(minlength=len(logits))
+    return (
+        logits - parameters.frequency_penalty * counts - parameters.presence_penalty * (counts > 0)
+    )
+
+
+def _sample(logits: torch.Tensor, parameters: Any, position: int) -> int:
+    if parameters.temperature == 0:
+        return int(logits.argmax())
+    weights, order = (logits / parameters.temperature).softmax(0).sort(descending=True)
+    if parameters.top_k > 0:
+        weights[parameters.top_k :] = 0
+    weights[weights < parameters.min_p * weights[0]] = 0
+    weights[weights.cumsum(0) - weights > parameters.top_p * weights.sum()] = 0
+    generator = None
+    if parameters.seed is not None:
+        generator = torch.Generator().manual_seed(hash((parameters.seed, position)) % 2**63)
+    return int(order[torch.multinomial(weights, 1, generator=generator)])

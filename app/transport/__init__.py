@@ -1,0 +1,1 @@
+"""How the stages call each other: routing, token streams and failover."""
