@@ -16,13 +16,20 @@ from app.protocol.conversation import Json, Request
 
 @dataclass(frozen=True)
 class Api:
+    path: str  # the route, which takes POST
     read: Callable[[Json, Limits], Request]
     writer: type[Writer]
     native_call_ids: bool  # whether `functions.NAME:N` is a legal id in it
 
 
 APIS = {
-    "chat": Api(chat_request.read_request, ChatWriter, native_call_ids=True),
-    "messages": Api(anthropic_request.read_request, AnthropicWriter, native_call_ids=False),
-    "responses": Api(responses_request.read_request, ResponsesWriter, native_call_ids=False),
+    "chat": Api(
+        "/v1/chat/completions", chat_request.read_request, ChatWriter, native_call_ids=True
+    ),
+    "messages": Api(
+        "/v1/messages", anthropic_request.read_request, AnthropicWriter, native_call_ids=False
+    ),
+    "responses": Api(
+        "/v1/responses", responses_request.read_request, ResponsesWriter, native_call_ids=False
+    ),
 }

@@ -110,6 +110,11 @@ class Request(Struct):
     replay: list[int] | None = None
     options: Json = {}  # passed on to the same API's reply writer
 
+    @property
+    def has_media(self) -> bool:
+        """Whether rendering decodes an image or a document, which is too slow for an event loop."""
+        return bool(self.conversation.images())
+
 
 def function_tool(
     where: str, name: str, description: str | None, parameters: Json | None, strict: bool | None
