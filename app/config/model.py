@@ -1,14 +1,23 @@
 """The keys of `args` that say which model is served. Most stages need them."""
 
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from app.kimi.families import FAMILIES, Family
+from app.kimi.vocabulary import is_hub_name
+
+OUR_KEY = "kimi_serve"  # in vLLM's `additional_config`, which reaches the core and the workers
 
 
 class StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class HubRepository(NamedTuple):
+    name: str
+    revision: str | None  # None is the default branch
+    needs_weights: bool  # otherwise only the tokenizer's files are read
 
 
 class ModelSettings(StrictModel):
@@ -16,11 +25,41 @@ class ModelSettings(StrictModel):
     tokenizer: str | None = None
     family: str | None = None
     worker: Literal["gpu", "cpu", "replay"] = "gpu"
+    engine: dict[str, Any] = {}  # vLLM's engine arguments
 
     @property
     def model_family(self) -> Family:
         return FAMILIES[self.family or ""]
 
     @property
+    def revision(self) -> str | None:
+        return self.engine.get("revision")
+
+    @property
+    def tokenizer_revision(self) -> str | None:
+        """The model's revision names nothing in another repository."""
+        is_the_models = self.tokenizer in (None, self.model)
+        return self.engine.get("tokenizer_revision") or (self.revision if is_the_models else None)
+
+    @property
     def vocabulary_source(self) -> str:
-        return self.tokenizer or self.model
+        """A folder, a hub name, or `name@revision`: what `load_vocabulary` takes."""
+        source, revision = self.tokenizer or self.model, self.tokenizer_revision
+        return f"{source}@{revision}" if revision and is_hub_name(source) else source
+
+    @property
+    def hub_repositories(self) -> list[HubRepository]:
+        """What must be in the hub's cache for an offline start. Folders are left out."""
+        needs_weights = {(self.tokenizer or self.model, self.tokenizer_revision): False}
+        if self.worker != "replay":
+            if tokenizer := self.engine.get("tokenizer"):
+                needs_weights[tokenizer, self.engine.get("tokenizer_revision")] = False
+            needs_weights[self.model, self.revision] = True
+        speculation = self.engine.get("speculative_config") or {}
+        if self.worker == "gpu" and speculation.get("model"):
+            needs_weights[speculation["model"], speculation.get("revision")] = True
+        return [
+            HubRepository(name, revision, weights)
+            for (name, revision), weights in needs_weights.items()
+            if is_hub_name(name)
+        ]

@@ -37,7 +37,7 @@ class Vocabulary:
     control: dict[str, int]  # by Kimi's names
 
     def encode(self, text: str) -> list[int]:
-        """Ordinary tokens only, whatever the text spells."""
+        """Never yields a control token, even if the text spells one."""
         raise NotImplementedError
 
     @cached_property
@@ -45,7 +45,7 @@ class Vocabulary:
         return {token: name for name, token in self.control.items()}
 
     def decode(self, ids: list[int]) -> str:
-        """For people to read: control tokens are spelled out."""
+        """Returns text for people to read, with control tokens spelled out."""
         spelled = (self.pieces[i] or self.control_names.get(i, "").encode() for i in ids)
         return b"".join(spelled).decode(errors="replace")
 
@@ -75,13 +75,13 @@ class KimiVocabulary(Vocabulary):
         if len(text) <= _MAX_RUN:
             return self._encoding.encode_ordinary(text)
         ids: list[int] = []
-        for piece in _cut(text):
+        for piece in _chunks(text):
             ids += self._encoding.encode_ordinary(piece)
         return ids
 
 
-def _cut(text: str) -> Iterator[str]:
-    """Moonshot's tokenizer cuts long input at these places, and the cuts change the ids."""
+def _chunks(text: str) -> Iterator[str]:
+    """Moonshot's tokenizer splits long input at these places, which changes the token ids."""
     for offset in range(0, len(text), _MAX_PIECE):
         piece, start = text[offset : offset + _MAX_PIECE], 0
         for run in _LONG_RUN.finditer(piece):
@@ -129,19 +129,24 @@ class SmolVocabulary(Vocabulary):
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
 
+def is_hub_name(source: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)) and not Path(source).is_dir()
+
+
 def fetch(source: str, filename: str) -> Path:
-    """One file of a folder or of a hub repository."""
+    """Finds or downloads one file of `source`: a folder, a hub name, or `name@revision`."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         if not (folder / filename).is_file():
             raise ConfigError(f"the tokenizer folder {source} has no {filename}")
         return folder / filename
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
+    name, _, revision = source.partition("@")
+    if not is_hub_name(name):
         raise ConfigError(f"the tokenizer {source} is neither a folder nor a hub name")
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(source, filename))
+        return Path(hf_hub_download(name, filename, revision=revision or None))
     except Exception as error:
         raise ConfigError(
             f"{source} is no folder, and its {filename} could not be fetched from the hub "

@@ -10,12 +10,12 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from app.config.model import OUR_KEY
 from app.config.settings import Settings, unknown_key
 from app.kimi.vocabulary import load_vocabulary
 from app.protocol.errors import ConfigError
 from app.standin import WORKER_VARIABLE
 
-OUR_KEY = "kimi_serve"  # in vLLM's `additional_config`, which reaches the core and the workers
 _SET_BY_US = {
     "model": "set args.model",
     "served_model_name": "set args.served_model_name",
@@ -37,7 +37,7 @@ def engine_arguments(settings: Settings) -> Any:
 
     types = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
     given = {}
-    for key, value in settings.engine.items():
+    for key, value in _recomputing_failed_loads(settings.engine).items():
         if key in _SET_BY_US:
             raise ConfigError(f"args.engine.{key} cannot be set: {_SET_BY_US[key]}")
         if key not in types:
@@ -46,9 +46,10 @@ def engine_arguments(settings: Settings) -> Any:
 
     defaults: dict[str, Any] = {
         "model": _replay_model(settings) if settings.worker == "replay" else settings.model,
-        "served_model_name": settings.served_model_name,
+        "served_model_name": settings.model_name,
         "max_num_seqs": settings.max_running_requests,
         "enable_prefix_caching": True,
+        "scheduling_policy": "priority",
         "generation_config": "vllm",  # the Renderer fills in the family's defaults
     }
     if settings.reserved_gpus:
@@ -78,6 +79,14 @@ def engine_config(settings: Settings) -> Any:
     if settings.worker != "gpu" and parallel.ray_runtime_env:  # its actors choose a platform too
         parallel.ray_runtime_env.setdefault("env_vars", {})[WORKER_VARIABLE] = settings.worker
     return config
+
+
+def _recomputing_failed_loads(engine: dict[str, Any]) -> dict[str, Any]:
+    """By default vLLM fails a request whose offloaded KV cache cannot be loaded."""
+    transfer = engine.get("kv_transfer_config") or {}
+    if not isinstance(transfer, dict) or not (transfer or engine.get("kv_offloading_size")):
+        return engine
+    return engine | {"kv_transfer_config": {"kv_load_failure_policy": "recompute"} | transfer}
 
 
 def _converted(key: str, value: Any, annotation: Any) -> Any:

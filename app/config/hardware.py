@@ -1,0 +1,152 @@
+"""GPUs, the sizes of Kimi's checkpoints, and the KV cache that a layout leaves room for.
+
+These are estimates from published figures. `kimi-serve check` prints them, and the replay worker
+takes its cache size from them.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from app.config.topology import Topology
+from app.protocol.errors import ConfigError
+
+GIB = 1 << 30
+GPU_MEMORY_GIB = {
+    "A100": 79.2, "H100": 79.6, "H800": 79.6, "H20": 95.0, "H200": 140.4, "B200": 179.0,
+    "GB200": 185.0, "B300": 268.0, "GB300": 277.0, "MI300X": 192.0,
+}  # fmt: skip
+# Activations and communication buffers on each GPU. Fitted so that K2 Thinking on 8 H200 at a
+# utilization of 0.9 gets the 715,072 tokens of cache in vLLM's published run.
+OVERHEAD_GIB = 10.3
+# The CUDA context, CUDA graphs and vLLM's safety margin, which that run kept in the other 10%.
+# A guess. It matters only as the utilization nears 1.
+RESERVE_GIB = 4.0
+MLA_BYTES_PER_LAYER = (512 + 64) * 2  # per token in BF16: the latent vector and the rotary key
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    weights_gb: int
+    attention_layers: int  # those that keep a KV cache
+    context_length: int = 0
+    attention_heads: int | None = None
+
+
+_K2_INT4 = ModelSize(595, attention_layers=61, context_length=262_144, attention_heads=64)
+MODELS = {
+    "k2": replace(_K2_INT4, weights_gb=1_030),
+    "k2-thinking": _K2_INT4,
+    "k2.5": _K2_INT4,
+    "k2.6": _K2_INT4,
+    "k2.7": _K2_INT4,
+    # Its other 69 layers are recurrent. Their state per sequence is not counted.
+    "k3": ModelSize(1_560, attention_layers=24, context_length=1_048_576),
+}
+_K2_NVFP4_GB = 600  # what vLLM's recipe budgets; like INT4, it takes 4.5 bits per expert weight
+# Draft models by `speculative_config.method`. The sizes are guesses from their architectures.
+_DRAFTS = {"dspark": ModelSize(8, attention_layers=5), "eagle3": ModelSize(6, attention_layers=1)}
+_NO_DRAFT = ModelSize(0, attention_layers=0)
+
+
+def gpu_memory_gib(gpu: str) -> float:
+    """`gpu` is a name such as H200, or a number of GiB."""
+    try:
+        memory = GPU_MEMORY_GIB.get(gpu.upper()) or float(gpu)
+    except ValueError:
+        memory = 0
+    if not 0 < memory < math.inf:
+        raise ConfigError(
+            f"{gpu!r} is no known GPU: give {', '.join(GPU_MEMORY_GIB)}, or its memory in GiB"
+        )
+    return memory
+
+
+def offload_bytes(engine: Mapping[str, Any]) -> int:
+    """The host memory that one replica's KV offload takes, over all its ranks."""
+    if gib := engine.get("kv_offloading_size"):
+        return int(gib * GIB)
+    connector = (engine.get("kv_transfer_config") or {}).get("kv_connector_extra_config") or {}
+    return int(connector.get("cpu_bytes_to_use", 0))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A checkpoint with vLLM's engine arguments: what one Engine replica loads."""
+
+    model: ModelSize
+    engine: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, family: str | None, checkpoint: str, engine: Mapping[str, Any]) -> Self:
+        if family not in MODELS:
+            raise ConfigError(f"the size of a model of the family {family} is not known")
+        model = MODELS[family]
+        if "nvfp4" in checkpoint.lower() and family != "k3":
+            model = replace(model, weights_gb=_K2_NVFP4_GB)
+        return cls(model, engine)
+
+    def with_arguments(self, **changes: object) -> Self:
+        return replace(self, engine={**self.engine, **changes})
+
+    @property
+    def topology(self) -> Topology:
+        return Topology.from_engine_args(self.engine)
+
+    @property
+    def draft(self) -> ModelSize:
+        speculation = self.engine.get("speculative_config") or {}
+        if not speculation.get("model") or speculation.get("method") == "ngram":
+            return _NO_DRAFT
+        return _DRAFTS.get(speculation.get("method", ""), _DRAFTS["eagle3"])
+
+    @property
+    def weights_gb(self) -> int:
+        return self.model.weights_gb + self.draft.weights_gb
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """For one copy of the cache, the draft model's layers included."""
+        layers = self.model.attention_layers + self.draft.attention_layers
+        is_fp8 = str(self.engine.get("kv_cache_dtype", "")).startswith("fp8")
+        return layers * MLA_BYTES_PER_LAYER // (2 if is_fp8 else 1)
+
+    @property
+    def cache_copies(self) -> int:
+        """Under MLA each tensor-parallel rank keeps the whole cache, unless decode context
+        parallelism shards it."""
+        topology = self.topology
+        return max(1, topology.tensor_parallel_size // topology.decode_context_parallel_size)
+
+    @property
+    def utilization(self) -> float:
+        """vLLM's default on CUDA is the extensible KV cache, which takes all the free memory."""
+        is_extensible = self.engine.get("enable_extensible_kv_cache") is not False
+        return self.engine.get("gpu_memory_utilization") or (1.0 if is_extensible else 0.92)
+
+    def free_gib(self, memory_gib: float) -> float:
+        """What each GPU has left after the weights. It is negative if they do not fit."""
+        usable = min(memory_gib * self.utilization, memory_gib - RESERVE_GIB)
+        return usable - self.weights_gb * 1e9 / GIB / self.topology.gpus - OVERHEAD_GIB
+
+    def gpu_cache_tokens(self, memory_gib: float) -> int:
+        per_gpu = self.engine.get("kv_cache_memory_bytes") or self.free_gib(memory_gib) * GIB
+        total = max(0, per_gpu) * self.topology.gpus
+        return int(total / self.cache_copies / self.kv_bytes_per_token)
+
+    @property
+    def host_cache_tokens(self) -> int:
+        """The offload tier keeps every rank's copy, except under vLLM's `mp` executor with
+        plain tensor parallelism."""
+        topology = self.topology
+        keeps_one_copy = (
+            self.engine.get("distributed_executor_backend") == "mp"
+            and topology.gpus == self.cache_copies
+        )
+        copies = 1 if keeps_one_copy else self.cache_copies
+        return offload_bytes(self.engine) // copies // self.kv_bytes_per_token
+
+    def cache_tokens(self, memory_gib: float) -> int:
+        """The tiers do not add up: host memory also holds what the GPUs hold."""
+        return max(self.gpu_cache_tokens(memory_gib), self.host_cache_tokens)
