@@ -1,0 +1,135 @@
+"""A client's connection to a live server, and what the server says about its model."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+import httpx
+from pydantic import BaseModel, PositiveInt, ValidationError
+
+from app.protocol.conversation import Json
+from app.protocol.errors import ConfigError
+
+CONNECT_TIMEOUT_S = 10.0
+
+
+class RequestFailed(Exception):
+    """The server could not be reached, refused the request, or sent something unreadable."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class ServedModel(BaseModel):
+    """An entry of `/v1/models`."""
+
+    id: str
+    context_length: PositiveInt
+    supports_image_in: bool = False
+    supports_reasoning: bool = False
+    family: str = ""
+    worker: str = ""
+
+
+@dataclass(frozen=True)
+class Event:
+    """A server-sent event, and the time from the start of its request to its arrival."""
+
+    data: Json
+    elapsed_s: float
+
+
+class Connection:
+    def __init__(self, url: str, key: str, timeout_s: float) -> None:
+        try:
+            address = httpx.URL(url.rstrip("/").removesuffix("/v1"))
+        except httpx.InvalidURL as error:
+            raise ConfigError(f"the server's URL is not valid: {error}") from None
+        if address.scheme not in ("http", "https") or not address.host:
+            raise ConfigError("the server's URL must start with http:// or https://")
+        if address.userinfo or address.query:
+            raise ConfigError("the server's URL may hold no password or query; use --api-key")
+        if not (key.isascii() and key.isprintable()):
+            raise ConfigError("the API key must be printable ASCII")
+        self.url = str(address).rstrip("/")
+        self.request_ids: list[str] = []  # the server's log has a line for each
+        self._key, self._timeout_s = key, timeout_s
+        self._http = httpx.Client(
+            base_url=address,
+            headers={"authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(timeout_s, connect=CONNECT_TIMEOUT_S),
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._http.close()
+
+    def get(self, path: str) -> Json:
+        with self._request("GET", path) as response:
+            return _read_object(response.read())
+
+    def post(self, path: str, body: Json) -> Json:
+        with self._request("POST", path, body) as response:
+            return _read_object(response.read())
+
+    def stream(self, path: str, body: Json) -> Iterator[Event]:
+        started, pending = time.monotonic(), b""
+        with self._request("POST", path, body | {"stream": True}) as response:
+            # httpx's iter_lines also splits at U+2028 and the like, which JSON strings may hold.
+            for received in response.iter_bytes():
+                elapsed_s = time.monotonic() - started
+                if elapsed_s > self._timeout_s:  # keep-alive comments defeat the read timeout
+                    raise RequestFailed(f"{path} did not finish in {self._timeout_s:g} s")
+                *lines, pending = (pending + received).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                        yield Event(_read_object(line[5:]), elapsed_s)
+
+    def served_model(self) -> ServedModel:
+        """The server's model. Whatever keeps it from being read is the user's to correct."""
+        try:
+            return ServedModel.model_validate(self.get("/v1/models")["data"][0])
+        except RequestFailed as error:
+            hint = " Set KIMI_API_KEY, or pass --api-key." if error.status == 401 else ""
+            raise ConfigError(self.without_key(f"{self.url}: {error}{hint}")) from None
+        except (LookupError, TypeError, ValidationError):
+            raise ConfigError(
+                f"{self.url}/v1/models lists no model with a context length: the Engine is still "
+                "loading, or the server is not kimi-serve"
+            ) from None
+
+    def without_key(self, text: str) -> str:
+        """A gateway's error may quote the key."""
+        return text.replace(self._key, "[key]") if self._key else text
+
+    @contextmanager
+    def _request(
+        self, method: str, path: str, body: Json | None = None
+    ) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, path, json=body) as response:
+                if request_id := response.headers.get("x-request-id"):
+                    self.request_ids.append(request_id)
+                if (status := response.status_code) != 200:
+                    response.read()
+                    text = " ".join(self.without_key(response.text).split())[:300]
+                    raise RequestFailed(f"{method} {path} gave HTTP {status}: {text}", status)
+                yield response
+        except httpx.HTTPError as error:
+            raise RequestFailed(f"{method} {path}: {type(error).__name__}: {error}") from None
+
+
+def _read_object(data: bytes) -> Json:
+    try:
+        value = json.loads(data)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise RequestFailed(f"expected a JSON object, and got {data[:100]!r}")
+    return value
