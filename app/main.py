@@ -1,5 +1,6 @@
 """The application: `import_path: app.main:build`."""
 
+import os
 from typing import Any
 
 from ray import serve
@@ -13,6 +14,11 @@ from app.parser.deployment import Parser
 from app.renderer.deployment import Renderer
 
 DRAIN_S = 3_600  # a turn can be that long; a replica with nothing open stops at once
+TUNING = {
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "MALLOC_MMAP_THRESHOLD_": "8388608",
+    "MALLOC_TRIM_THRESHOLD_": "33554432",
+}
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -24,6 +30,9 @@ def build(args: dict[str, Any]) -> serve.Application:
         router["request_router_config"] = RequestRouterConfig(request_router_class=path)
 
     def stage(kind: type, **options: Any) -> Any:
+        options["ray_actor_options"] = options["ray_actor_options"] | {
+            "runtime_env": {"env_vars": {k: os.environ.get(k, v) for k, v in TUNING.items()}}
+        }
         # Serve's own limit is set out of the way: it would queue, where the stages refuse.
         return serve.deployment(
             kind,
@@ -35,7 +44,12 @@ def build(args: dict[str, Any]) -> serve.Application:
             **options,
         )
 
+    cpu = {
+        # A stand-in worker is for a small machine, where all the stages must fit.
+        "ray_actor_options": {"num_cpus": 1 if settings.worker == "gpu" else 0.1},
+        "max_surge_percent": 100,  # a new replica starts before the old one stops
+    }
     engine = stage(Engine, **router, **engine_placement(settings)).bind(settings)
-    parser = stage(Parser, **router).bind(settings, engine)
-    renderer = stage(Renderer, **router).bind(settings)
-    return stage(Ingress).bind(settings, renderer, parser)
+    parser = stage(Parser, **router, **cpu).bind(settings, engine)
+    renderer = stage(Renderer, **router, **cpu).bind(settings)
+    return stage(Ingress, **cpu).bind(settings, renderer, parser)

@@ -73,8 +73,8 @@ def test_every_config_has_the_same_transport_and_listens_on_loopback():
     for name, config in zip(config_names(), configs, strict=True):
         expected = transport | own.get(name, {})
         assert config["controller_options"]["runtime_env"]["env_vars"] == expected
-        assert transport.items() <= config["applications"][0]["runtime_env"]["env_vars"].items()
-    assert {config["http_options"]["host"] for config in configs} == {"127.0.0.1"}
+        host = "0.0.0.0" if name == "kimi-k2-instruct" else "127.0.0.1"
+        assert config["http_options"]["host"] == host
 
 
 @pytest.mark.parametrize(

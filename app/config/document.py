@@ -1,0 +1,53 @@
+"""Reading a Serve config file."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from app.config.settings import Settings, load_settings
+from app.config.shipped import config_names, config_text
+from app.protocol.errors import ConfigError
+
+IMPORT_PATH = "app.main:build"
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    name: str
+    document: Mapping[str, Any]
+
+    @property
+    def applications(self) -> list[dict[str, Any]]:
+        """Those of the file's applications that are this server."""
+        listed = self.document.get("applications")
+        ours = [
+            application
+            for application in (listed if isinstance(listed, Iterable) else ())
+            if isinstance(application, dict)
+            and str(application.get("import_path")).replace(":", ".") == "app.main.build"
+        ]
+        if not ours:
+            raise ConfigError(f"{self.name} has no application whose import_path is {IMPORT_PATH}")
+        return ours
+
+    @property
+    def settings(self) -> Settings:
+        """The `args` of the first application."""
+        return load_settings(self.applications[0].get("args") or {})
+
+
+def load_config(config: str) -> ConfigFile:
+    """`config` is a file's path, or the name of a shipped config."""
+    is_shipped = config in config_names() and not Path(config).is_file()
+    try:
+        document = yaml.safe_load(config_text(config) if is_shipped else Path(config).read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot read {config}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{config} is not valid YAML: {error}") from None
+    if not isinstance(document, dict):
+        raise ConfigError(f"{config} is not a Serve config: it has no `applications`")
+    return ConfigFile(config, document)

@@ -1,0 +1,47 @@
+"""Which keys of `args` each stage reads, and so which stages a change restarts."""
+
+import hashlib
+import json
+from enum import StrEnum
+
+from app.config.engine import EngineSettings
+from app.config.ingress import IngressSettings
+from app.config.model import ModelSettings
+from app.config.renderer import RendererSettings
+from app.config.replay import ReplaySettings
+from app.config.settings import Settings
+from app.config.transport import TransportSettings
+
+
+class Stage(StrEnum):
+    """The values are the names of the deployments."""
+
+    INGRESS = "Ingress"
+    RENDERER = "Renderer"
+    PARSER = "Parser"
+    ENGINE = "Engine"
+
+
+_MODEL = set(ModelSettings.model_fields)
+# A running Engine takes these through Serve's `reconfigure`, with no reload.
+LIVE_ENGINE_KEYS = set(EngineSettings.model_fields) - _MODEL
+RESTART_KEYS: dict[Stage, set[str]] = {
+    Stage.INGRESS: {
+        *_MODEL,
+        *IngressSettings.model_fields,
+        *TransportSettings.model_fields,
+        "served_model_name",
+        "limits.body_bytes",
+    },
+    Stage.RENDERER: {*_MODEL, *RendererSettings.model_fields},
+    Stage.PARSER: {*_MODEL, *TransportSettings.model_fields, "limits.schema_expansion"},
+    Stage.ENGINE: {*_MODEL, *ReplaySettings.model_fields},
+}
+
+
+def stage_version(stage: Stage, settings: Settings) -> str:
+    """A digest of the settings that the stage's replicas cannot change while they run."""
+    values = settings.model_dump(mode="json")
+    values |= {f"limits.{key}": value for key, value in values["limits"].items()}
+    own = {key: values[key] for key in RESTART_KEYS[stage]}
+    return hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()
