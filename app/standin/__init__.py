@@ -1,18 +1,19 @@
-"""Two vLLM workers that need no GPU. Neither is Kimi.
+"""Two vLLM workers that need no GPU. Neither is Kimi. `docs/replay-worker.md` describes them.
 
-vLLM calls `platform_plugin` in every process. It stays off unless the Engine, or a benchmark that
-starts `vllm serve`, has set `WORKER_VARIABLE`.
+vLLM calls `platform_plugin` in every process. The plugin stays off unless the Engine, or a
+benchmark that starts `vllm serve`, has set `WORKER_VARIABLE`.
 """
 
 import os
 
 WORKER_VARIABLE = "KIMI_SERVE_CPU_WORKER"
-# A file of token ids to play for a request that brings none, as those of `vllm serve` do not.
+# A JSON file of token ids, played for requests that bring no script, as under `vllm serve`.
 SCRIPT_VARIABLE = "KIMI_SERVE_REPLAY_SCRIPT"
+# A file in which the replay worker keeps the real seconds that it has fallen behind its clock.
+LAG_VARIABLE = "KIMI_SERVE_REPLAY_LAG_FILE"
 WORKERS = {"cpu": "app.standin.model.SmallModelWorker", "replay": "app.standin.replay.ReplayWorker"}
 
 
 def platform_plugin() -> str | None:
-    return (
-        "app.standin.platform.CpuPlatform" if os.environ.get(WORKER_VARIABLE) in WORKERS else None
-    )
+    is_on = os.environ.get(WORKER_VARIABLE) in WORKERS
+    return "app.standin.platform.CpuPlatform" if is_on else None

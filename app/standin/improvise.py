@@ -5,18 +5,14 @@ import math
 from random import Random
 from typing import Any
 
-from app.kimi import formats
 from app.kimi.families import Family
 from app.kimi.formats import State
 from app.kimi.grammar.turn import Demands
-from app.kimi.prompt import k3
-from app.kimi.prompt.images import Picture
-from app.kimi.prompt.writer import PromptWriter
 from app.kimi.vocabulary import Vocabulary
-from app.protocol.conversation import Conversation, Image, Json
+from app.protocol.conversation import Conversation, Json
 from app.schema.normalize import Branch, Schema, SchemaTooLarge
 from app.schema.validate import fits
-from app.util.cache import Cache
+from app.standin.turn_writer import TurnWriter
 
 _SENTENCES = (
     "The failing test points at the parser.",
@@ -44,53 +40,13 @@ def improvise(
     else:
         text = _prose(rng)
 
-    out = PromptWriter(vocabulary, Cache(0), "", _no_image)
-    turn = _Turn(out, family.format, demands.start)
+    turn = TurnWriter(family, vocabulary, demands.start)
     if demands.start is not State.CONTENT:
-        turn.go(State.REASONING)
-        out.text(_prose(rng))
-    turn.go(State.CONTENT)
-    out.text(text)
-    if calls:
-        turn.calls(calls, sum(len(message.calls) for message in conversation.messages))
-    if turn.state not in family.format.may_stop:
-        turn.go(State.ENDED)
-    out.control(family.format.stop_tokens[0])
-    return out.ids()
-
-
-def _no_image(image: Image) -> Picture:
-    raise AssertionError("a reply has no images")
-
-
-class _Turn:
-    def __init__(self, out: PromptWriter, format: formats.Format, start: State) -> None:
-        self._out, self._format, self.state = out, format, start
-
-    def go(self, target: State) -> None:
-        if self.state is target:
-            return
-        if self._format.brackets and State.MESSAGE not in (self.state, target):
-            self.go(State.MESSAGE)
-        token, tag = self._format.split(self._format.marker(self.state, target))
-        self._out.control(token)
-        if tag:
-            self._out.text(tag)
-            self._out.control(self._format.tag_end)
-        self.state = target
-
-    def calls(self, calls: list[tuple[str, str]], earlier: int) -> None:
-        self.go(State.TOOLS)
-        for place, (name, arguments) in enumerate(calls):
-            if self._format.brackets:
-                k3.write_call(self._out, name, place + 1, arguments)
-                continue
-            self.go(State.CALL_ID)
-            self._out.text(f"functions.{name}:{earlier + place}")
-            self.go(State.JSON)
-            self._out.text(arguments)
-            self.go(State.TOOLS)
-        self.go(State.MESSAGE if self._format.brackets else State.CONTENT)
+        turn.reasoning(_prose(rng))
+    turn.content(text)
+    turn.calls(calls, sum(len(message.calls) for message in conversation.messages))
+    turn.end()
+    return turn.ids()
 
 
 def _prose(rng: Random) -> str:
@@ -98,7 +54,7 @@ def _prose(rng: Random) -> str:
 
 
 def _example(root: Json, rng: Random, preferred: str) -> str:
-    """JSON that fits ordinary schemas. Where it does not, the grammar corrects the worker."""
+    """A JSON value that fits most schemas. If it does not fit, the grammar corrects it."""
     schema = Schema(root, 5_000)
     try:
         branches = schema.branches(root)
@@ -111,7 +67,7 @@ def _example(root: Json, rng: Random, preferred: str) -> str:
 def _value(schema: Schema, branch: Branch, rng: Random, depth: int) -> Any:
     def member(key: str | int) -> Any:
         options = schema.branches(branch.member(key))
-        if depth > 3:  # wind recursion down
+        if depth > 3:  # end a recursive schema
             options = [b for b in options if b.type not in ("array", "object")] or options
         return _value(schema, rng.choice(options), rng, depth + 1)
 

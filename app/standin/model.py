@@ -6,11 +6,13 @@ that vLLM's scheduler assigns, so its prefix cache is real.
 
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
+from vllm.sampling_params import SamplingParams
 
-from app.standin.worker import Batch, CpuWorker, Progress, allowed_tokens
+from app.standin.request import Logprobs, Request, Scheduled
+from app.standin.script import allowed_tokens
+from app.standin.worker import CpuWorker, Masks
 
 
 class SmallModelWorker(CpuWorker):
@@ -30,33 +32,34 @@ class SmallModelWorker(CpuWorker):
             config.head_dim,
         )
         self._cache = torch.empty(shape)  # pages are touched only as blocks are used
-        self._spans: list[tuple[torch.Tensor, int]] = []
+        self._spans: list[tuple[torch.Tensor, int]] = []  # each request's slots and new tokens
+        self._logits: dict[str, torch.Tensor] = {}
 
     @torch.inference_mode()
-    def compute(self, batch: Batch) -> None:
+    def forward(self, batch: list[Scheduled]) -> None:
         size = self.cache_config.block_size
         ids: list[int] = []
         positions: list[int] = []
         self._spans = []
-        for request, count in batch:
+        for scheduled in batch:
+            request, count = scheduled.request, scheduled.tokens
             end = request.computed + count
             ids += request.tokens[request.computed : end]
             positions += range(request.computed, end)
             slots = torch.tensor(request.blocks)[:, None] * size + torch.arange(size)
             self._spans.append((slots.flatten()[:end], count))
-        last_tokens = torch.tensor([count for _, count in batch]).cumsum(0) - 1
+        last_tokens = torch.tensor([scheduled.tokens for scheduled in batch]).cumsum(0) - 1
         logits = self._model(
             torch.tensor([ids]),
             position_ids=torch.tensor([positions]),
             use_cache=False,
             logits_to_keep=last_tokens,
         ).logits[0]
-        for (request, _), row in zip(batch, logits, strict=True):
-            request.state = row
+        self._logits = {s.request.id: row for s, row in zip(batch, logits, strict=True)}
 
     def _attend(
         self,
-        layer: Any,
+        layer: torch.nn.Module,
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
@@ -81,20 +84,23 @@ class SmallModelWorker(CpuWorker):
         return torch.cat(outputs, dim=2).transpose(1, 2), None
 
     @torch.inference_mode()
-    def choose(self, request: Progress, mask: np.ndarray | None) -> int:
-        parameters, logits = request.parameters, _penalised(request)
-        if mask is not None:
-            logits[~torch.from_numpy(allowed_tokens(mask)[: len(logits)])] = -torch.inf
+    def sample(self, scheduled: Scheduled, masks: Masks | None) -> list[Logprobs]:
+        request = scheduled.request
+        parameters, raw = request.parameters, self._logits[request.id]
+        logits = _penalised(raw, request)
+        if masks is not None:
+            logits[~torch.from_numpy(allowed_tokens(masks[0])[: len(logits)])] = -torch.inf
         token = _sample(logits, parameters, len(request.tokens))
-        if parameters.logprobs is not None:
-            logprobs = request.state.log_softmax(0)
-            ranked = [token, *logprobs.topk(parameters.logprobs).indices.tolist()]
-            request.logprobs = [(other, float(logprobs[other])) for other in ranked]
-        return token
+        request.tokens.append(token)
+        if parameters.logprobs is None:
+            return []
+        logprobs = raw.log_softmax(0)
+        ranked = [token, *logprobs.topk(parameters.logprobs).indices.tolist()]
+        return [[(other, float(logprobs[other])) for other in ranked]]
 
 
-def _penalised(request: Progress) -> torch.Tensor:
-    parameters, logits = request.parameters, request.state.clone()
+def _penalised(raw: torch.Tensor, request: Request) -> torch.Tensor:
+    parameters, logits = request.parameters, raw.clone()
     for token, bias in (parameters.logit_bias or {}).items():
         logits[token] += bias
     if (penalty := parameters.repetition_penalty) != 1:
@@ -107,7 +113,7 @@ def _penalised(request: Progress) -> torch.Tensor:
     )
 
 
-def _sample(logits: torch.Tensor, parameters: Any, position: int) -> int:
+def _sample(logits: torch.Tensor, parameters: SamplingParams, position: int) -> int:
     if parameters.temperature == 0:
         return int(logits.argmax())
     weights, order = (logits / parameters.temperature).softmax(0).sort(descending=True)

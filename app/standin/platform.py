@@ -2,11 +2,14 @@
 around its workers are vLLM's own."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from app.standin import WORKER_VARIABLE, WORKERS
+
+if TYPE_CHECKING:  # vllm.config imports the platform
+    from vllm.config import VllmConfig
 
 
 class CpuPlatform(Platform):
@@ -18,16 +21,15 @@ class CpuPlatform(Platform):
     device_control_env_var = "KIMI_SERVE_VISIBLE_DEVICES"
 
     @classmethod
-    def check_and_update_config(cls, vllm_config: Any) -> None:
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         vllm_config.parallel_config.worker_cls = WORKERS[os.environ[WORKER_VARIABLE]]
-        vllm_config.scheduler_config.async_scheduling = False
 
     @classmethod
     def import_kernels(cls) -> None:
         """The wheel has kernels for CUDA only."""
 
     @classmethod
-    def update_block_size_for_backend(cls, vllm_config: Any) -> None:
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
         """No attention backend has a preference."""
 
     @classmethod

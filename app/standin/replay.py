@@ -1,95 +1,190 @@
-"""A worker that plays scripted tokens at a set step time. It is not Kimi, nor any model."""
+"""A worker that plays scripted tokens, in the time that GPUs would take or at a fixed step time.
+It is not Kimi, nor any model."""
 
-import json
-import os
 import time
-from array import array
-from pathlib import Path
-from random import Random
+from collections import deque
+from dataclasses import dataclass, field
 
 import numpy as np
+from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import (
+    AsyncModelRunnerOutput,
+    DraftTokenIds,
+    KVConnectorOutput,
+    ModelRunnerOutput,
+)
+from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR, KVConnector, get_kv_connector
+from vllm.v1.worker.utils import allocate_kv_cache
 
-from app.engine.vllm.arguments import OUR_KEY
-from app.kimi import formats
+from app.config.step_time import DraftCounts, Work
 from app.kimi.families import FAMILIES
 from app.kimi.vocabulary import load_vocabulary
-from app.standin import SCRIPT_VARIABLE
-from app.standin.worker import Batch, CpuWorker, Progress, allowed_tokens
-
-_CLOSING_MARKERS = (
-    formats.THINK_END,
-    formats.CALL_END,
-    formats.SECTION_END,
-    formats.CLOSE,
-    formats.SEP,
-)
-_CLOSING_TEXT = '"}],'
+from app.standin.checked_cache import CheckedCache
+from app.standin.clock import GpuClock, sleep_until
+from app.standin.drafts import Drafter, Proposal
+from app.standin.request import Logprobs, Scheduled
+from app.standin.script import Player, Script
+from app.standin.worker import LAYER, CpuWorker, Masks
 
 
-class Script:
-    """The place in a script depends only on the tokens written, so a resumed request finds it."""
+@dataclass(slots=True)
+class _Playing:
+    script: Script
+    proposal: Proposal = field(default_factory=Proposal)
 
-    def __init__(self, tokens: list[int], first_control: int) -> None:
-        self._tokens, self._first_control = tokens, first_control
-        self.place = self.written = 0
 
-    def next(self) -> int | None:
-        return self._tokens[self.place] if self.place < len(self._tokens) else None
+@dataclass(slots=True)
+class _Step:
+    """What `execute_model` leaves for `sample_tokens`."""
 
-    def advance(self, token: int) -> None:
-        self.written += 1
-        if token == self.next():
-            self.place += 1
-        elif token >= self._first_control and token in self._tokens[self.place :]:
-            self.place = self._tokens.index(token, self.place) + 1  # a marker was forced early
+    done_at: float
+    drafts: int  # for each sequence, in a modelled step
+    is_fused: bool
+    finished_ids: set[str] = field(default_factory=set)
+
+
+class _TimedOutput(AsyncModelRunnerOutput):
+    """As on a GPU, vLLM goes on to schedule the next step, and waits only when it reads this."""
+
+    def __init__(self, output: ModelRunnerOutput, done_at: float, connector: KVConnector) -> None:
+        self._output, self._done_at = output, done_at
+        self._add_transfer_results = connector.transfer_results_taker()
+
+    def get_output(self) -> ModelRunnerOutput:
+        sleep_until(self._done_at)
+        if self._add_transfer_results:
+            self._add_transfer_results(self._output)
+        return self._output
+
+    def get_kv_connector_output(self) -> KVConnectorOutput | None:
+        return self._output.kv_connector_output
 
 
 class ReplayWorker(CpuWorker):
-    cache_tokens = 4 << 20  # nothing is allocated
-
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        ours = self.vllm_config.additional_config[OUR_KEY]
-        family = FAMILIES[ours["family"]]
-        vocabulary = load_vocabulary(ours["vocabulary"], family)
-        self._step_s, self._next_step = ours["step_ms"] / 1000, 0.0
-        self._first_control = vocabulary.pieces.index(None)
-        self._stop = vocabulary.stop_ids(family.format)[0]
-        markers = [vocabulary.control[m] for m in _CLOSING_MARKERS if m in vocabulary.control]
-        self._closers = [self._stop, *markers, *(vocabulary.encode(c)[0] for c in _CLOSING_TEXT)]
-        self._visible = np.array([not p or not p.isspace() for p in vocabulary.pieces])
-        self._letters = np.array([bool(p and p.isalnum()) for p in vocabulary.pieces])
-        path = os.environ.get(SCRIPT_VARIABLE)
-        self._default_script = json.loads(Path(path).read_text()) if path else []
+        options = self.options
+        family = FAMILIES[options.family]
+        vocabulary = load_vocabulary(options.vocabulary, family)
+        self.cache_tokens = options.cache_tokens
+        self._player = Player(family, vocabulary)
+        self._drafter = Drafter(
+            options.draft_acceptance, options.fused_steps, sorted(vocabulary.control.values())
+        )
+        self._draft_counts = DraftCounts.of(options.engine.get("speculative_config") or {})
+        self._step_time, self._clock = options.step_time, GpuClock(options.speed)
+        self._fixed_step_due = 0.0
+        self._playing: dict[str, _Playing] = {}
+        self._steps: deque[_Step] = deque()
 
-    def compute(self, batch: Batch) -> None:
-        time.sleep(max(0.0, self._next_step - time.monotonic()))
-        self._next_step = time.monotonic() + self._step_s
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        cache_config, parallel = self.cache_config, self.parallel_config
+        cache_config.num_gpu_blocks = kv_cache_config.num_blocks
+        cache_config.hash_block_size = kv_cache_config.hash_block_size
+        layout = cache_config.get_resolved_kv_cache_layout()
+        tensors = allocate_kv_cache(kv_cache_config, self.device, layout)
+        pages = tensors[LAYER].view(kv_cache_config.num_blocks, -1).numpy().view(np.int64)
+        block_tokens = cache_config.block_size * parallel.decode_context_parallel_size
+        self._cache = CheckedCache(pages[:, 0], block_tokens)
+        self._connector = NO_OP_KV_CONNECTOR
+        if self.vllm_config.kv_transfer_config:
+            with set_current_vllm_config(self.vllm_config):
+                self._join_process_groups()
+                ensure_kv_transfer_initialized(self.vllm_config, kv_cache_config)
+                self._connector = get_kv_connector(self.vllm_config, tensors)
 
-    def choose(self, request: Progress, mask: np.ndarray | None) -> int:
-        script = request.state = request.state or self._script(request)
-        token = script.next()
-        token = self._stop if token is None else token
-        if mask is not None and not mask[token >> 5] >> (token & 31) & 1:
-            token = self._way_out(allowed_tokens(mask), Random(script.written))
-        script.advance(token)
-        if (top := request.parameters.logprobs) is not None:
-            others = [(other, -np.inf) for other in range(top + 1) if other != token]
-            request.logprobs = [(token, 0.0), (token, 0.0), *others][: top + 1]
-        return token
+    def _join_process_groups(self) -> None:
+        """A KV connector needs them, even with one rank."""
+        parallel = self.parallel_config
+        parallel_state.init_distributed_environment(
+            parallel.world_size, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        parallel_state.ensure_model_parallel_initialized(
+            parallel.tensor_parallel_size,
+            parallel.pipeline_parallel_size,
+            decode_context_model_parallel_size=parallel.decode_context_parallel_size,
+        )
 
-    def _script(self, request: Progress) -> Script:
-        given = request.parameters.extra_args or {}
-        ids = array("i", given["script"]).tolist() if given else self._default_script
-        script = Script(ids, self._first_control)
-        for token in (*given.get("written", ()), *request.tokens[request.prompt_length :]):
-            script.advance(token)
-        return script
+    def get_kv_connector_handshake_metadata(self) -> None:
+        """The offloading connector has no peer to greet."""
 
-    def _way_out(self, allowed: np.ndarray, rng: Random) -> int:
-        """Where the grammar forbids the script, heads for the end of the turn."""
-        for token in self._closers:
-            if allowed[token]:
-                return token
-        allowed = allowed[: len(self._visible)]
-        pools = (allowed & self._letters, allowed & self._visible, allowed)
-        return int(rng.choice(next(np.flatnonzero(pool) for pool in pools if pool.any())))
+    def synchronize_device(self) -> None:
+        """There is no device."""
+
+    def forget(self, request_id: str) -> None:
+        super().forget(request_id)
+        self._playing.pop(request_id, None)
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        if super().execute_model(scheduler_output) is not None:  # no token was scheduled
+            return self._connector.no_forward(scheduler_output)
+        self._connector.pre_forward(scheduler_output)
+        self._steps[-1].finished_ids = scheduler_output.finished_req_ids
+        return None
+
+    def forward(self, batch: list[Scheduled]) -> None:
+        """Decides when the step ends."""
+        work, now = Work(), time.monotonic()
+        for scheduled in batch:
+            request = scheduled.request
+            if scheduled.is_new:
+                self._playing[request.id] = _Playing(self._player.script(request))
+            if scheduled.is_new or scheduled.tokens > 1 or not scheduled.samples:
+                work.add_prefill(scheduled.tokens, request.computed)
+            else:
+                work.sequences += 1
+                work.decode_context += request.computed
+        steps = 1 if work.prefill_tokens else self.options.fused_steps
+        if self._step_time:
+            continues = not all(scheduled.is_new for scheduled in batch)
+            done_at = self._clock.schedule(steps * self._step_time.seconds(work), continues, now)
+            self._clock.report_lag(now)
+        else:  # a step after a pause takes no time
+            done_at = max(now, self._fixed_step_due)
+            self._fixed_step_due = done_at + self.options.step_ms / 1000 / self.options.speed
+        self._steps.append(_Step(done_at, self._draft_counts.for_batch(len(batch)), steps > 1))
+
+    def sample(self, scheduled: Scheduled, masks: Masks | None) -> list[Logprobs]:
+        request, step, player = scheduled.request, self._steps[0], self._player
+        playing, known = self._playing[request.id], len(request.tokens)
+        # The async scheduler sends placeholders, so the drafts come from the worker's own record.
+        drafts = playing.proposal.tokens[: scheduled.draft_slots]
+        if self.options.fused_steps > 1 and not step.is_fused:
+            del drafts[playing.proposal.right_in_first_step :]
+        for position, draft in enumerate([*drafts, None]):
+            token = player.next_token(playing.script, None if masks is None else masks[position])
+            request.tokens.append(token)
+            if token != draft or token == player.stop:
+                break
+        if self.vllm_config.num_speculative_tokens:
+            playing.proposal = self._drafter.propose(playing.script, step.drafts)
+        top = request.parameters.logprobs
+        return [] if top is None else [_certain(token, top) for token in request.tokens[known:]]
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput:
+        batch = self._batches.popleft()
+        output = self.sample_batch(batch, grammar_output)
+        step = self._steps.popleft()
+        for scheduled, sampled in zip(batch, output.sampled_token_ids, strict=True):
+            start = scheduled.request.computed
+            accepted_drafts = max(0, len(sampled) - 1)
+            self._cache.write(scheduled.request, start, start + scheduled.tokens + accepted_drafts)
+        for scheduled in batch:  # only now, since a request can hit what the same step wrote
+            if scheduled.is_new:
+                self._cache.check(scheduled.request, scheduled.request.computed)
+        self._connector.finish_forward()
+        output.kv_connector_output = self._connector.post_forward(step.finished_ids)
+        return _TimedOutput(output, step.done_at, self._connector)
+
+    def take_draft_token_ids(self) -> DraftTokenIds:
+        drafts = [list(playing.proposal.tokens) for playing in self._playing.values()]
+        return DraftTokenIds(list(self._playing), drafts)
+
+
+def _certain(token: int, top: int) -> Logprobs:
+    """The sampled token, then the `top` likeliest: itself, and others that have no chance."""
+    others = [(other, -np.inf) for other in range(top + 1) if other != token]
+    return [(token, 0.0), (token, 0.0), *others][: top + 1]

@@ -1,63 +1,66 @@
-"""What the two CPU workers share: vLLM's worker interface, and each request's progress."""
+"""What the two stand-in workers share: vLLM's worker interface, and tracking the requests."""
 
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from itertools import accumulate
 
+import msgspec
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec
-from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
+from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, LogprobsLists, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-_BYTES_A_TOKEN = 4  # in the one-head, one-wide cache that the scheduler is told about
+from app.config.model import OUR_KEY
+from app.standin.options import HEAD_SIZE, KV_BYTES_PER_TOKEN, Options
+from app.standin.request import Logprobs, Request, Scheduled
 
-
-@dataclass
-class Progress:
-    parameters: Any
-    tokens: list[int]  # the prompt, then the output
-    prompt_length: int
-    blocks: list[int]
-    computed: int
-    state: Any = None  # the worker's own
-    logprobs: list[tuple[int, float]] = field(default_factory=list)  # the sampled token first
-
-
-Batch = list[tuple[Progress, int]]  # each request, and how many of its tokens this step takes
+LAYER = "layers.0"
+Masks = NDArray[np.int32]  # a row for each position, with a bit for each token that is allowed
 
 
 class CpuWorker(WorkerBase):
+    """vLLM calls `execute_model` and then, if any token was scheduled, `sample_tokens`."""
+
     cache_tokens: int
 
-    def compute(self, batch: Batch) -> None:
+    def forward(self, batch: list[Scheduled]) -> None:
         raise NotImplementedError
 
-    def choose(self, request: Progress, mask: np.ndarray | None) -> int:
-        """The next token. `mask` has a bit for each token that the grammar allows."""
+    def sample(self, scheduled: Scheduled, masks: Masks | None) -> list[Logprobs]:
+        """Appends at least one token to the request. Returns the logprobs of each, if asked."""
         raise NotImplementedError
+
+    def forget(self, request_id: str) -> None:
+        """The request has finished, or was preempted."""
+        self._requests.pop(request_id, None)
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
-        self._requests: dict[str, Progress] = {}
-        self._steps: deque[dict[str, tuple[Progress, int]]] = deque()
+        self.options = msgspec.convert(self.vllm_config.additional_config[OUR_KEY], Options)
+        self._requests: dict[str, Request] = {}
+        self._batches: deque[list[Scheduled]] = deque()
 
-    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        block_size = self.cache_config.block_size
+    def get_kv_cache_layer_configs(self) -> dict[str, object]:
         spec = AttentionSpec(
-            block_size=block_size, num_kv_heads=1, head_size=1, dtype=torch.float16
+            block_size=self.cache_config.block_size,
+            num_kv_heads=1,
+            head_size=HEAD_SIZE,
+            dtype=torch.float16,
         )
-        return {"layers.0": FullAttentionManager.layer_config(spec)}
+        return {LAYER: FullAttentionManager.layer_config(spec)}
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBHNC"]
 
     def determine_available_memory(self) -> int:
-        return self.cache_tokens * _BYTES_A_TOKEN
+        return self.cache_tokens * KV_BYTES_PER_TOKEN
 
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
-        """The cache's size was fixed by `cache_tokens`."""
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        """A subclass allocates its own cache."""
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         return CompilationTimes(0, 0)
@@ -66,64 +69,81 @@ class CpuWorker(WorkerBase):
         return ("generate",)
 
     def reset_encoder_cache(self) -> None:
-        """There is no encoder."""
+        """There is no vision encoder."""
 
-    def take_draft_token_ids(self) -> None:
-        """There is no draft model."""
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        return None
 
-    def execute_model(self, scheduler_output: Any) -> ModelRunnerOutput | None:
-        requests = self._requests
-        for request_id in (
-            *scheduler_output.finished_req_ids,
-            *(scheduler_output.preempted_req_ids or ()),
-        ):
-            requests.pop(request_id, None)
-        for new in scheduler_output.scheduled_new_reqs:  # a preempted request comes back as new
-            tokens, blocks = list(new.prefill_token_ids), list(new.block_ids[0])
-            requests[new.req_id] = Progress(
-                new.sampling_params, tokens, new.prompt_len, blocks, new.num_computed_tokens
-            )
-        known = scheduler_output.scheduled_cached_reqs
-        for request_id, computed, blocks in zip(
-            known.req_ids, known.num_computed_tokens, known.new_block_ids, strict=True
-        ):
-            requests[request_id].computed = computed
-            requests[request_id].blocks += blocks[0] if blocks else ()
-        counts = scheduler_output.num_scheduled_tokens
-        if not counts:
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        batch = self._update_requests(scheduler_output)
+        if not batch:
             return ModelRunnerOutput(req_ids=[])
-        self._steps.append({key: (requests[key], count) for key, count in counts.items()})
+        self._batches.append(batch)
+        self.forward(batch)
         return None
 
-    def sample_tokens(self, grammar_output: Any) -> ModelRunnerOutput:
-        step = self._steps.popleft()
-        self.compute(list(step.values()))
-        masks = {}
+    def sample_tokens(
+        self, grammar_output: GrammarOutput | None
+    ) -> ModelRunnerOutput | AsyncModelRunnerOutput:
+        return self.sample_batch(self._batches.popleft(), grammar_output)
+
+    def sample_batch(
+        self, batch: list[Scheduled], grammar_output: GrammarOutput | None
+    ) -> ModelRunnerOutput:
+        masks: dict[str, Masks] = {}
         if grammar_output is not None:
-            ids, rows = grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask
-            masks = dict(zip(ids, rows, strict=False))
-        sampled: list[list[int]] = []
-        for request_id, (request, count) in step.items():
-            if request.computed + count < len(request.tokens):  # still in its prompt
-                sampled.append([])
-            else:
-                request.tokens.append(self.choose(request, masks.get(request_id)))
-                sampled.append(request.tokens[-1:])
-        logprobs = _logprob_table([request for request, _ in step.values()])
-        return ModelRunnerOutput(req_ids=list(step), sampled_token_ids=sampled, logprobs=logprobs)
+            rows = self.vllm_config.num_speculative_tokens + 1
+            for index, request_id in enumerate(grammar_output.structured_output_request_ids):
+                masks[request_id] = grammar_output.grammar_bitmask[index * rows :][:rows]
+        sampled, logprobs = [], []
+        for scheduled in batch:
+            request, known = scheduled.request, len(scheduled.request.tokens)
+            samples = scheduled.samples
+            logprobs.append(self.sample(scheduled, masks.get(request.id)) if samples else [])
+            sampled.append(request.tokens[known:])
+        return ModelRunnerOutput(
+            req_ids=[scheduled.request.id for scheduled in batch],
+            sampled_token_ids=sampled,
+            logprobs=_logprob_table(logprobs),
+        )
+
+    def _update_requests(self, step: SchedulerOutput) -> list[Scheduled]:
+        for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
+            self.forget(request_id)
+        requests, running = self._requests, step.scheduled_cached_reqs
+        for new in step.scheduled_new_reqs:  # a preempted request comes back as a new one
+            requests[new.req_id] = Request(
+                id=new.req_id,
+                parameters=new.sampling_params,
+                tokens=list(new.prefill_token_ids),
+                prompt_length=new.prompt_len,
+                blocks=list(new.block_ids[0]),
+                computed=new.num_computed_tokens,
+            )
+        for request_id, computed, blocks in zip(
+            running.req_ids, running.num_computed_tokens, running.new_block_ids, strict=True
+        ):
+            request = requests[request_id]
+            # The async scheduler counts the last step's drafts as accepted until it hears more.
+            request.computed = min(computed, len(request.tokens) - 1)
+            request.blocks += blocks[0] if blocks else ()
+        new_ids = {new.req_id for new in step.scheduled_new_reqs}
+        batch = []
+        for request_id, count in step.num_scheduled_tokens.items():
+            slots = len(step.scheduled_spec_decode_tokens.get(request_id, ()))
+            batch.append(
+                Scheduled(requests[request_id], count - slots, slots, request_id in new_ids)
+            )
+        return batch
 
 
-def allowed_tokens(mask: np.ndarray) -> np.ndarray:
-    return np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool)
-
-
-def _logprob_table(requests: list[Progress]) -> LogprobsLists | None:
-    width = max(len(request.logprobs) for request in requests)
-    if not width:
+def _logprob_table(requests: Sequence[list[Logprobs]]) -> LogprobsLists | None:
+    rows = [row for request in requests for row in request]
+    if not rows:
         return None
-    ids = np.zeros((len(requests), width), dtype=np.int32)
-    values = np.zeros((len(requests), width), dtype=np.float32)
-    for row, request in enumerate(requests):
-        for column, (token, value) in enumerate(request.logprobs):
-            ids[row, column], values[row, column] = token, value
-    return LogprobsLists(ids, values, np.ones(len(requests), dtype=np.int32))
+    ids = np.zeros((len(rows), max(map(len, rows))), dtype=np.int32)
+    values = np.zeros(ids.shape, dtype=np.float32)
+    for index, row in enumerate(rows):
+        ids[index, : len(row)], values[index, : len(row)] = zip(*row, strict=True)
+    offsets = [0, *accumulate(map(len, requests))]
+    return LogprobsLists(ids, values, np.ones(len(rows), dtype=np.int32), offsets)
