@@ -1,6 +1,7 @@
 """A client's connection to a live server, and what the server says about its model."""
 
 import json
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +34,10 @@ class ServedModel(BaseModel):
     supports_reasoning: bool = False
     family: str = ""
     worker: str = ""
+
+    @property
+    def is_kimi(self) -> bool:
+        return self.worker not in ("replay", "cpu") and self.family != "smollm2"
 
 
 @dataclass(frozen=True)
@@ -72,11 +77,11 @@ class Connection:
 
     def get(self, path: str) -> Json:
         with self._request("GET", path) as response:
-            return _read_object(response.read())
+            return self._read_object(response.read())
 
     def post(self, path: str, body: Json) -> Json:
         with self._request("POST", path, body) as response:
-            return _read_object(response.read())
+            return self._read_object(response.read())
 
     def stream(self, path: str, body: Json) -> Iterator[Event]:
         started, pending = time.monotonic(), b""
@@ -89,7 +94,18 @@ class Connection:
                 *lines, pending = (pending + received).split(b"\n")
                 for line in lines:
                     if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                        yield Event(_read_object(line[5:]), elapsed_s)
+                        yield Event(self._read_object(line[5:]), elapsed_s)
+
+    def wait_until_healthy(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                self.get("/health")
+                return
+            except RequestFailed as error:
+                if time.monotonic() >= deadline:
+                    raise ConfigError(f"{self.url} is not ready: {error}") from None
+            time.sleep(1)
 
     def served_model(self) -> ServedModel:
         """The server's model. Whatever keeps it from being read is the user's to correct."""
@@ -97,7 +113,7 @@ class Connection:
             return ServedModel.model_validate(self.get("/v1/models")["data"][0])
         except RequestFailed as error:
             hint = " Set KIMI_API_KEY, or pass --api-key." if error.status == 401 else ""
-            raise ConfigError(self.without_key(f"{self.url}: {error}{hint}")) from None
+            raise ConfigError(f"{self.url}: {error}{hint}") from None
         except (LookupError, TypeError, ValidationError):
             raise ConfigError(
                 f"{self.url}/v1/models lists no model with a context length: the Engine is still "
@@ -106,7 +122,9 @@ class Connection:
 
     def without_key(self, text: str) -> str:
         """A gateway's error may quote the key."""
-        return text.replace(self._key, "[key]") if self._key else text
+        if not self._key:
+            return text
+        return re.sub(rf"(?<![\w-]){re.escape(self._key)}(?![\w-])", "[key]", text)
 
     @contextmanager
     def _request(
@@ -119,17 +137,18 @@ class Connection:
                 if (status := response.status_code) != 200:
                     response.read()
                     text = " ".join(self.without_key(response.text).split())[:300]
+                    text = "".join(filter(str.isprintable, text))
                     raise RequestFailed(f"{method} {path} gave HTTP {status}: {text}", status)
                 yield response
         except httpx.HTTPError as error:
             raise RequestFailed(f"{method} {path}: {type(error).__name__}: {error}") from None
 
-
-def _read_object(data: bytes) -> Json:
-    try:
-        value = json.loads(data)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise RequestFailed(f"expected a JSON object, and got {data[:100]!r}")
-    return value
+    def _read_object(self, data: bytes) -> Json:
+        try:
+            value = json.loads(data)
+        except ValueError:
+            value = None
+        if not isinstance(value, dict):
+            text = self.without_key(data.decode(errors="replace"))
+            raise RequestFailed(f"expected a JSON object, and got {text[:100]!r}")
+        return value
