@@ -97,6 +97,9 @@ def _opencode(target: Target) -> str:
         },
         "limit": {"context": target.context_length, "output": target.output_tokens},
     }
+    if target.thinks:
+        # Without it K2.6 drops its reasoning at each user message, and with it the cached prefix.
+        model["options"] = {"thinking": {"type": "enabled", "keep": "all"}}
     options = {"baseURL": f"{target.url}/v1"}
     if target.needs_key:
         options["apiKey"] = f"{{env:{KEY_VARIABLE}}}"

@@ -1,19 +1,18 @@
-"""Tool loops in real, unmodified clients."""
+"""Tool loops in the unmodified SDKs of OpenAI and Anthropic, and in agent frameworks."""
 
 import json
-import os
-import subprocess
 
 import anthropic
 import pytest
 
+from tests.e2e.agents.sandbox import HERE, URL, installed, scratch_sandbox
 from tests.e2e.client import KEYS, TOOLS, assert_fits, sdk
-from tests.support import HELLO, ROOT, WRITE, missing, pipeline
+from tests.support import HELLO, WRITE, pipeline
 
 FUNCTIONS = [tool["function"] for tool in TOOLS]
 
 
-def claude(server, key=KEYS[0]):
+def anthropic_sdk(server, key=KEYS[0]):
     return anthropic.Anthropic(base_url=server.url, api_key=key, max_retries=0)
 
 
@@ -22,8 +21,8 @@ def as_anthropic(function):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_anthropic(server, stream):
-    client, messages = claude(server), [{"role": "user", "content": f"Fix it, {stream}."}]
+def test_a_tool_loop_in_anthropics_sdk(server, stream):
+    client, messages = anthropic_sdk(server), [{"role": "user", "content": f"Fix it, {stream}."}]
     for turn in range(4):
         request = {
             "model": "kimi",
@@ -51,21 +50,21 @@ def test_anthropic(server, stream):
     assert reply.usage.cache_read_input_tokens > 0
 
 
-def test_anthropic_reads_a_cut_call_and_our_errors(server):
+def test_anthropics_sdk_reads_a_truncated_call_and_an_error(server):
     ids = pipeline("k2.6").turn_ids("write_file", '{"path": "a", "content": "one two three four"}')
     request = {"model": "kimi", "messages": HELLO, "tools": [as_anthropic(WRITE["function"])]}
     cut = {"max_tokens": len(ids) - 6, "extra_body": {"replay": {"token_ids": ids}}}
-    with claude(server).messages.stream(**request, **cut) as events:
+    with anthropic_sdk(server).messages.stream(**request, **cut) as events:
         streamed = events.get_final_message()
-    for reply in (streamed, claude(server).messages.create(**request, **cut)):
+    for reply in (streamed, anthropic_sdk(server).messages.create(**request, **cut)):
         assert (reply.stop_reason, reply.content[-1].input["path"]) == ("max_tokens", "a")
     with pytest.raises(anthropic.AuthenticationError) as refusal:
-        claude(server, "wrong").messages.create(max_tokens=9, **request)
+        anthropic_sdk(server, "wrong").messages.create(max_tokens=9, **request)
     assert refusal.value.body["error"]["type"] == "authentication_error"
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_openai_responses(server, stream):
+def test_a_tool_loop_in_openais_sdk_for_responses(server, stream):
     client, items = sdk(server), [{"role": "user", "content": "Fix it."}]
     for turn in range(4):
         request = {
@@ -90,6 +89,7 @@ def test_openai_responses(server, stream):
     assert reply.output_text
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("environment", "script", "api"),
     [
@@ -100,14 +100,11 @@ def test_openai_responses(server, stream):
         ("kosong", "kosong_loop.py", "kimi"),
     ],
 )
-def test_agent_frameworks(server, environment, script, api):
-    python = ROOT / ".tools" / environment / "bin" / "python"
-    if not python.exists():
-        missing(f"{python.relative_to(ROOT)} is missing; .ci/install-tools makes it")
-    command = [python, ROOT / "tests" / "e2e" / "agents" / script, server.url, KEYS[0], api]
-    offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "OPENAI_AGENTS_DISABLE_TRACING": "1"}
-    run = subprocess.run(command, env=os.environ | offline, capture_output=True, timeout=300)
-    assert run.returncode == 0, run.stderr.decode()[-3000:]
-    seen = json.loads(run.stdout.splitlines()[-1])
+def test_a_tool_loop_in_an_agent_framework(server, environment, script, api):
+    python = installed(f"{environment}/bin/python")
+    command = f"LITELLM_LOCAL_MODEL_COST_MAP=True {python} {HERE / script} {URL} {KEYS[0]} {api}"
+    with scratch_sandbox(KEYS[0]) as sandbox, sandbox.connected_to(server):
+        output = sandbox.run(command, timeout_s=300)
+    seen = json.loads(next(line for line in output.splitlines() if line.startswith('{"cities"')))
     assert seen["cities"] and all(isinstance(city, str) for city in seen["cities"])
     assert seen["answer"]

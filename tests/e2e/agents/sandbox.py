@@ -3,10 +3,14 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
+import threading
 from pathlib import Path
 
+from tests.e2e.agents import bridge
 from tests.support import ROOT, missing
 
 HERE = Path(__file__).parent
@@ -25,7 +29,9 @@ _PROGRAMS = {
 def installed(pattern):
     """The file of `.tools/` that matches."""
     found = sorted((ROOT / ".tools").glob(pattern))
-    return found[0] if found else missing(f".tools/{pattern} is missing; run .ci/install-tools")
+    if not found:
+        missing(f".tools/{pattern} is missing; run .ci/install-tools (--all for soak tests)")
+    return found[0]
 
 
 class Sandbox:
@@ -55,12 +61,24 @@ class Sandbox:
         for name in programs:
             (self._bin / name).symlink_to(installed(_PROGRAMS[name]))
 
+    @contextlib.contextmanager
+    def connected_to(self, server):
+        """Makes `URL` lead straight to a running server."""
+        with socket.create_server(str(self.socket_path), family=socket.AF_UNIX) as listener:
+            listener.listen(bridge.BACKLOG)
+            route = (listener, socket.AF_INET, ("127.0.0.1", server.port))
+            threading.Thread(target=bridge.forward, args=route, daemon=True).start()
+            try:
+                yield
+            finally:
+                listener.shutdown(socket.SHUT_RDWR)
+
     def run(self, script, timeout_s=180):
         """Runs shell commands in the project's folder, and returns all that they printed."""
-        bridge = [sys.executable, HERE / "bridge.py", self.socket_path, str(PORT)]
+        inside = [sys.executable, bridge.__file__, self.socket_path, str(PORT)]
         with self._log.open("wb") as log:
             process = subprocess.Popen(
-                [*self._unshare, *bridge, "bash", "-euc", script],
+                [*self._unshare, *inside, "bash", "-euc", script],
                 cwd=self.project,
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
@@ -75,3 +93,9 @@ class Sandbox:
         status, output = process.wait(), self._log.read_text(errors="replace")
         assert status == 0, f"exit status {status}:\n{output[-4000:]}"
         return output
+
+
+@contextlib.contextmanager
+def scratch_sandbox(key):
+    with tempfile.TemporaryDirectory(prefix="agent-", dir="/tmp") as folder:  # a short socket path
+        yield Sandbox(Path(folder), key)
