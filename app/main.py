@@ -24,10 +24,8 @@ TUNING = {
 def build(args: dict[str, Any]) -> serve.Application:
     settings = load_settings(args)
     require_gpus(settings)
-    router = {}
-    if settings.cache_affinity:
-        path = "app.transport.routing:AffinityRouter"
-        router["request_router_config"] = RequestRouterConfig(request_router_class=path)
+    path = "app.transport.router:AffinityRouter"
+    router = {"request_router_config": RequestRouterConfig(request_router_class=path)}
 
     def stage(kind: type, **options: Any) -> Any:
         options["ray_actor_options"] = options["ray_actor_options"] | {

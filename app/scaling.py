@@ -1,21 +1,25 @@
 """How many Engine replicas are needed. Serve's controller imports this, so it stays light."""
 
 import math
-from typing import Any
+
+from ray.serve.config import AutoscalingContext
 
 PRESSURE = "pressure"
 TARGET = 0.8  # of the cache and of the batch: a new replica is ten minutes away
 
 
-def pressure(running: int, waiting: int, max_running: int, cache_usage: float) -> float:
-    """One replica's load, in replicas."""
+def pressure(
+    running: int, waiting: int, max_running: int, cache_usage: float, conversation_demand: float
+) -> float:
+    """One replica's load, in replicas. `conversation_demand` is the share of its cache that the
+    live and the waiting conversations need, whether or not they have a request running."""
     by_batch = (running + waiting) / max_running / TARGET
     # Requests wait when the cache or the batch is full, and each needs what a running one does.
     by_cache = cache_usage * (1 + waiting / max(running, 1)) / TARGET
-    return max(by_batch, by_cache)
+    return max(by_batch, by_cache, conversation_demand / TARGET)
 
 
-def engine_replicas(context: Any) -> tuple[int, dict[str, Any]]:
+def engine_replicas(context: AutoscalingContext) -> tuple[int, dict[str, object]]:
     """An autoscaling policy. Serve applies the config's bounds and delays to its answer."""
     pressures = (context.aggregated_metrics or {}).get(PRESSURE)
     if not pressures:

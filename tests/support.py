@@ -14,6 +14,7 @@ import pytest
 from app.config.settings import load_settings
 from app.kimi.vocabulary import fetch
 from app.parser.reply import ReplyResources, reply_offline
+from app.protocol.context import Caller, RequestContext
 from app.protocol.errors import ConfigError
 from app.protocol.messages import Submission
 from app.renderer.jobs import JobBuilder
@@ -104,13 +105,13 @@ class Pipeline:
         self.vocabulary = self.rendering.vocabulary
         self.stop = self.vocabulary.stop_ids(self.family.format)[0]
 
-    def job(self, request, api="chat", salt=""):
+    def job(self, request, api="chat", salt="", context=None):
         body = request if isinstance(request, bytes) else json.dumps(request).encode()
-        submission = Submission("id", api, body, salt)
+        submission = Submission(context or RequestContext("id", Caller(cache_salt=salt)), api, body)
         return self.rendering.job(submission, self.rendering.read(submission))
 
     def _read(self, request, api):
-        submission = Submission("id", api, json.dumps(request).encode(), "")
+        submission = Submission(RequestContext("id"), api, json.dumps(request).encode())
         return submission, self.rendering.read(submission)
 
     def prompt(self, request, api="chat"):

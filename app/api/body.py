@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, ValidationErro
 
 from app.config.limits import JSON_DEPTH, Limits
 from app.protocol.conversation import Json
-from app.protocol.errors import ApiError, invalid, over_limit
+from app.protocol.errors import ApiError, ErrorCode, invalid, over_limit
 
 _SURROGATES = re.compile(
     rb"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})"
@@ -84,7 +84,9 @@ def refuse_unsupported(document: Json, harmless: dict[str, tuple[Any, ...]]) -> 
     """`harmless` maps each field that we do not implement to the values that change nothing."""
     for field in document.keys() & harmless.keys():
         if document[field] not in (None, *harmless[field]):
-            raise ApiError(400, f"{field}: not supported by this server", field, "unsupported")
+            raise ApiError(
+                400, f"{field}: not supported by this server", field, ErrorCode.UNSUPPORTED
+            )
 
 
 def text_of(holder: Json, key: str, where: str) -> str:

@@ -7,7 +7,7 @@ from msgspec.json import encode
 from app.protocol.conversation import Json
 from app.protocol.errors import ApiError
 from app.protocol.events import Event, Finish, Logprob, Usage
-from app.protocol.messages import ReplySpec
+from app.protocol.reply_spec import ReplySpec
 
 
 class Writer(ABC):

@@ -1,7 +1,5 @@
 """The keys of `args` that only the Engine reads."""
 
-from typing import Any
-
 from pydantic import Field
 
 from app.config.model import ModelSettings
@@ -11,12 +9,11 @@ DEFAULT_MAX_NUM_SEQS = 256
 
 
 class EngineSettings(ModelSettings):
-    engine: dict[str, Any] = {}  # vLLM's engine arguments
     stream_interval_ms: float = Field(70, ge=0, le=2_000)
     max_waiting_requests: int = Field(64, ge=0)
     stall_timeout_s: float = Field(330, gt=0)
     admit_by_conversation: bool = True
-    admission_wait_s: float = Field(120, gt=0)
+    load_timeout_s: float = Field(4 * 3_600, gt=0)
 
     @property
     def topology(self) -> Topology:

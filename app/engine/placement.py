@@ -8,6 +8,7 @@ import ray
 
 from app.config.settings import Settings
 from app.protocol.errors import ConfigError
+from app.transport.ray_compat import max_cluster_gpus
 
 logger = logging.getLogger("ray.serve")
 
@@ -39,11 +40,8 @@ def require_gpus(settings: Settings) -> None:
         f"{settings.model} needs {settings.reserved_gpus} GPUs, and this Ray cluster has {present}"
     )
     # KubeRay starts its workers after the head, with or without an autoscaler.
-    possible = ray._private.state.state.get_max_resources_from_cluster_config() or {}
-    if (
-        possible.get("GPU", 0) < settings.reserved_gpus
-        and "KUBERAY_GEN_RAY_START_CMD" not in os.environ
-    ):
+    possible = max_cluster_gpus()
+    if possible < settings.reserved_gpus and "KUBERAY_GEN_RAY_START_CMD" not in os.environ:
         raise ConfigError(
             f"{shortage}. To try the server without GPUs: serve run configs/local.yaml"
         )

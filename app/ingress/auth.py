@@ -4,7 +4,7 @@ import hmac
 import os
 from hashlib import sha256
 
-from app.protocol.errors import ApiError, ConfigError
+from app.protocol.errors import ApiError, ConfigError, ErrorCode
 
 KEYS_VARIABLE = "KIMI_API_KEYS"
 
@@ -28,4 +28,4 @@ class Keys:
             if sum(hmac.compare_digest(digest, known) for known in self._digests):
                 return "" if self._share_cache else sha256(b"salt" + digest).hexdigest()[:32]
         message = "The API key is missing or wrong. Send it as a bearer token, or in x-api-key."
-        raise ApiError(401, message, code="invalid_api_key")
+        raise ApiError(401, message, code=ErrorCode.INVALID_API_KEY)

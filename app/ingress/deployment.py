@@ -17,10 +17,12 @@ from app.ingress.admission import Admission
 from app.ingress.auth import Keys
 from app.ingress.exchange import Exchange
 from app.ingress.stages import Stages
+from app.protocol.context import Caller, RequestContext
 from app.protocol.conversation import Json
-from app.protocol.errors import ApiError
-from app.protocol.messages import Piece, Submission
-from app.transport import routing
+from app.protocol.errors import ApiError, ErrorCode
+from app.protocol.messages import Submission
+from app.protocol.progress import Phase, Progress
+from app.transport.ray_compat import ServeDeployment, node_address, set_request_id
 from app.util import metrics, process
 
 logger = logging.getLogger("ray.serve")
@@ -45,8 +47,8 @@ class Ingress:
         self._settings = settings
         self._keys = Keys(settings.share_cache_between_keys)
         self._admission = Admission(MAX_OPEN_REQUESTS)
-        self._stages = Stages(settings, renderer, parser)
-        await self._stages.start()
+        self._stages = Stages(settings, ServeDeployment(renderer), ServeDeployment(parser))
+        await self._stages.listen(node_address())
         self._streams: dict[Exchange, asyncio.Task[Any]] = {}
         self._ticker = asyncio.create_task(self._tick())
         self._started = int(time.time())
@@ -78,23 +80,21 @@ class Ingress:
         """The whole pipeline: render, then generate and parse, then send."""
         with self._admission:
             body = await exchange.body(self._settings.limits.body_bytes)
-            job = await self._stages.render(Submission(exchange.id, api, body, salt))
+            progress, parts = Progress(), list[bytes]()
+            job = await self._stages.render(_submission(exchange, api, body, salt), progress)
             del body
             _observe(exchange, "render")
-            admitted, parts = False, list[bytes]()
             write = exchange.write if job.reply.stream else parts.append
 
-            def on_piece(piece: Piece) -> None:
-                nonlocal admitted
-                if piece.data:
-                    write(piece.data)
-                if not admitted:
-                    admitted = True
+            def on_phase(phase: Phase) -> None:
+                if phase is Phase.WAITING and job.reply.stream:
+                    write(b": waiting\n\n")
+                elif phase is Phase.PREFILLING:
                     self._admission.running += 1
-                if piece.first_token:
+                elif phase is Phase.DECODING:
                     _observe(exchange, "total")
 
-            reply = asyncio.create_task(self._stages.reply(job, on_piece))
+            reply = asyncio.create_task(self._stages.generate(job, progress, write, on_phase))
             try:
                 if job.reply.stream:
                     await self._stream(exchange, reply)
@@ -103,7 +103,8 @@ class Ingress:
                     await exchange.respond(b"".join(parts))
             finally:
                 reply.cancel()
-                self._admission.running -= admitted
+                self._admission.running -= progress.phase not in (Phase.NEW, Phase.WAITING)
+                _record(progress)
 
     async def _stream(self, exchange: Exchange, reply: asyncio.Task[None]) -> None:
         sending = self._streams[exchange] = asyncio.create_task(exchange.stream(reply))
@@ -127,7 +128,7 @@ class Ingress:
     async def _serve(self, exchange: Exchange) -> None:
         method, api, handler = self._routes.get(exchange.path, (None, "chat", None))
         outcome = "disconnected"
-        routing.enter(exchange.id)
+        set_request_id(exchange.id)
         try:
             salt = "" if exchange.path == "/health" else self._keys.salt_for(exchange.headers)
             if handler is None:
@@ -152,7 +153,7 @@ class Ingress:
 
     async def _tokens(self, exchange: Exchange, api: str, salt: str) -> Json:
         body = await exchange.body(self._settings.limits.body_bytes)
-        return await self._stages.tokenize(Submission(exchange.id, api, body, salt))
+        return await self._stages.tokenize(_submission(exchange, api, body, salt), Progress())
 
     async def _count(
         self, word: Callable[[int], Json], exchange: Exchange, api: str, salt: str
@@ -184,7 +185,7 @@ class Ingress:
 
     async def _health(self, exchange: Exchange, api: str, salt: str) -> None:
         if await self._stages.probe() is None:
-            raise ApiError(503, "A stage has no working replica.", code="unavailable")
+            raise ApiError(503, "A stage has no working replica.", code=ErrorCode.UNAVAILABLE)
         await exchange.respond(b'{"status":"ok"}')
 
 
@@ -193,6 +194,20 @@ class _SlowClient(Exception):
 
 
 _OUTCOMES = {401: "unauthorized", 429: "overloaded", 500: "failed", 503: "unavailable"}
+
+
+def _submission(exchange: Exchange, api: str, body: bytes, salt: str) -> Submission:
+    return Submission(RequestContext(exchange.id, Caller(cache_salt=salt)), api, body)
+
+
+def _record(progress: Progress) -> None:
+    for kind in progress.usage.__struct_fields__:
+        if count := getattr(progress.usage, kind):
+            metrics.tokens().inc(count, {"kind": kind})
+    for outcome, reason in progress.calls:
+        metrics.tool_calls().inc(tags={"outcome": outcome, "reason": reason or "none"})
+    for wait, seconds in progress.waits.items():
+        metrics.first_token().observe(seconds, {"stage": wait.value})
 
 
 def _observe(exchange: Exchange, stage: str) -> None:

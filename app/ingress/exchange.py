@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.json import encode
 
 from app.api.writer import Writer
-from app.protocol.errors import ApiError
+from app.protocol.errors import ApiError, ErrorCode
 
 KEEP_ALIVE_S = 2.0
 MAX_UNREAD_BYTES = 8 << 20
@@ -58,7 +58,7 @@ class Exchange:
             size, more = size + len(chunks[-1]), message.get("more_body", False)
         if more or size > limit:
             problem = f"body: over the limit of {limit} (limits.body_bytes)"
-            raise ApiError(413, problem, "body", "limit_exceeded")
+            raise ApiError(413, problem, "body", ErrorCode.LIMIT_EXCEEDED)
         return b"".join(chunks)
 
     async def respond(self, body: bytes, status: int = 200) -> None:

@@ -1,107 +1,183 @@
-"""The Ingress's calls to the Renderer and the Parser, which outlive the death of either."""
+"""The Ingress's calls to the Renderer and the Parser, which survive the death of either."""
 
 import asyncio
 import time
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from app.config.settings import Settings
 from app.protocol.conversation import Json
-from app.protocol.messages import Address, Affinity, Failure, Job, Piece, Submission
+from app.protocol.messages import Affinity, EngineInfo, Failure, Job, Submission
+from app.protocol.progress import Phase, Progress
+from app.protocol.stream import (
+    Admitted,
+    Completed,
+    FirstToken,
+    Outcome,
+    Piece,
+    Resuming,
+    ToIngress,
+    Waiting,
+)
 from app.renderer.history import opening_key
-from app.transport import routing
-from app.transport.channel import Inbox, Lost, NoAnswer, outcome_of
-from app.transport.failover import Failover
-from app.transport.routing import Route
+from app.transport.client import StageClient
+from app.transport.deployment import CallInterrupted, Deployment
+from app.transport.failover import prepare_retry
+from app.transport.inbox import Inbox, Stream
+from app.transport.picker import Route
+from app.transport.retry import RetryPolicy
 
-PROBE_TIMEOUT_S = 3.0
+PROBE_TIMEOUT_S = 4.5  # long enough to get past one frozen replica
 PROBE_LIFE_S = 1.0
+ENGINE_INFO_LIFE_S = 10.0  # a new config can change the context length
+PARSER_GRACE_S = 5.0  # a Parser waits as long for an Engine, and its error says more than ours
 
 
 class Stages:
-    def __init__(self, settings: Settings, renderer: Any, parser: Any) -> None:
-        self._settings, self._renderer, self._parser = settings, renderer, parser
-        self._render = routing.method_of(renderer, "render")
-        self._reply = routing.method_of(parser, "reply")
-        self._inbox = Inbox(Piece)
-        self._probe: asyncio.Task[int | None] | None = None
-        self._probed_at = 0.0
-        self._context_length: int | None = None
+    def __init__(self, settings: Settings, renderers: Deployment, parsers: Deployment) -> None:
+        self._settings = settings
+        self._renderers, self._parsers = StageClient(renderers), StageClient(parsers)
+        self._inbox: Inbox[ToIngress] = Inbox(msgspec.msgpack.Decoder(list[ToIngress]))
+        self._probe: asyncio.Task[EngineInfo | None] | None = None
+        self._probed_at = -ENGINE_INFO_LIFE_S
+        self._engine_info: EngineInfo | None = None
 
-    async def start(self) -> None:
-        await self._inbox.listen()
+    async def listen(self, host: str) -> None:
+        await self._inbox.listen(host)
 
-    async def render(self, submission: Submission) -> Job:
-        return await self._ask_renderer(self._render, submission)
+    async def render(self, submission: Submission, progress: Progress) -> Job:
+        if time.monotonic() > self._probed_at + ENGINE_INFO_LIFE_S:
+            self._start_probe()
+        if self._engine_info:
+            submission.context_length = self._engine_info.context_length
+        return await self._ask_renderer("render", submission, progress)
 
-    async def tokenize(self, submission: Submission) -> Json:
-        return await self._ask_renderer(self._renderer.tokenize, submission)
+    async def tokenize(self, submission: Submission, progress: Progress) -> Json:
+        return await self._ask_renderer("tokenize", submission, progress)
 
-    async def reply(self, job: Job, on_piece: Callable[[Piece], None]) -> None:
-        journal = bytearray()
-
-        def receive(piece: Piece) -> None:
-            if piece.failure:
-                raise piece.failure.error()
-            on_piece(piece)
-            journal.extend(piece.entry)
-
-        def call(address: Address) -> Any:
-            return routing.call(self._reply, job.reply.id, route, job, bytes(journal), address)
-
-        failover, route = Failover("Parser", self._settings), Route(job.affinity)
+    async def generate(
+        self,
+        job: Job,
+        progress: Progress,
+        write: Callable[[bytes], None],
+        on_phase: Callable[[Phase], None],
+    ) -> None:
+        """Passes the reply's bytes to `write`, and keeps `progress` current. `on_phase` is called
+        when the request enters a phase, which it does at most once for each."""
+        receiver = _Receiver(job, progress, write, on_phase)
+        policy = RetryPolicy("Parser", self._settings, job.affinity)
         while True:
-            try:
-                # The Parser waits as long for an Engine, and its verdict is the more exact.
-                return await self._inbox.follow(call, receive, failover.wait_s + 5)
-            except Lost:
-                failover.lost(len(journal))
-            except NoAnswer:
-                raise failover.no_replica() from None
+            outcome = await self._parsers.stream(
+                "reply",
+                job.context.id,
+                policy.route,
+                job,
+                bytes(receiver.journal),
+                inbox=self._inbox,
+                on_item=receiver.receive,
+                timeout_s=policy.timeout_s + PARSER_GRACE_S,
+            )
+            if outcome is Outcome.DONE:
+                return
+            if prepare_retry(policy, outcome, progress.usage.completion):
+                progress.failovers.append(policy.stage)
 
-    async def probe(self) -> int | None:
-        """The context length, if every stage answers. Callers share one probe."""
-        if self._probe is None or (
-            self._probe.done() and time.monotonic() > self._probed_at + PROBE_LIFE_S
-        ):
-            self._probe = asyncio.create_task(self._ask_every_stage())
-        return await asyncio.shield(self._probe)
+    async def probe(self) -> EngineInfo | None:
+        """What an Engine says of itself, if every stage answers. Callers share one probe."""
+        return await asyncio.shield(self._start_probe())
 
     async def known_context_length(self) -> int | None:
-        return self._context_length or await self.probe()
+        info = self._engine_info or await self.probe()
+        return info.context_length if info else None
 
-    async def _ask_every_stage(self) -> int | None:
-        for _ in range(3):  # the first answer may come from a replica that has just died
-            routing.enter("probe")
-            calls = self._renderer.ready.remote(), self._parser.context_length.remote()
-            try:
-                async with asyncio.timeout(PROBE_TIMEOUT_S):
-                    await calls[0]
-                    self._context_length = await calls[1]
-                return self._context_length
-            except Exception as error:
-                for call in calls:
-                    call.cancel()
-                if isinstance(error, TimeoutError):
-                    break
-            finally:
-                self._probed_at = time.monotonic()
-        return None
+    def _start_probe(self) -> asyncio.Task[EngineInfo | None]:
+        stale = time.monotonic() > self._probed_at + PROBE_LIFE_S
+        if self._probe is None or (stale and self._probe.done()):
+            self._probe = asyncio.create_task(self._ask_every_stage())
+        return self._probe
 
-    async def _ask_renderer(self, method: Any, submission: Submission) -> Any:
-        failover = Failover("Renderer", self._settings)
-        route = Route(Affinity(opening_key(submission.body)))
+    async def _ask_every_stage(self) -> EngineInfo | None:
+        info = None
+        try:
+            async with asyncio.timeout(PROBE_TIMEOUT_S), asyncio.TaskGroup() as group:
+                group.create_task(_ask_any_replica(self._renderers, "ready"))
+                described = group.create_task(_ask_any_replica(self._parsers, "describe"))
+            info = described.result()
+        except* (CallInterrupted, TimeoutError):
+            pass
+        self._probed_at, self._engine_info = time.monotonic(), info or self._engine_info
+        return info
+
+    async def _ask_renderer(self, method: str, submission: Submission, progress: Progress) -> Any:
+        policy = RetryPolicy("Renderer", self._settings, Affinity(opening_key(submission.body)))
         while True:
-            response = routing.call(method, submission.id, route, submission)
             try:
-                async with asyncio.timeout(failover.wait_s):
-                    result = await outcome_of(response)
-            except Lost:
-                failover.lost(0)
-            except (TimeoutError, NoAnswer):
-                response.cancel()
-                raise failover.no_replica() from None
-            else:
-                if isinstance(result, Failure):
-                    raise result.error()
-                return result
+                result = await self._renderers.call(
+                    method,
+                    submission.context.id,
+                    policy.route,
+                    submission,
+                    timeout_s=policy.timeout_s,
+                )
+            except CallInterrupted as interruption:
+                if prepare_retry(policy, interruption.outcome):
+                    progress.failovers.append(policy.stage)
+                continue
+            if isinstance(result, Failure):
+                raise result.error()
+            return result
+
+
+async def _ask_any_replica(stage: StageClient, method: str) -> Any:
+    route = Route()
+    while True:
+        try:
+            return await stage.call(method, "probe", route, timeout_s=PROBE_TIMEOUT_S)
+        except CallInterrupted:
+            if not route.untried:
+                raise
+
+
+class _Receiver:
+    """Takes one request's items, from as many Parsers as it needs."""
+
+    def __init__(
+        self,
+        job: Job,
+        progress: Progress,
+        write: Callable[[bytes], None],
+        on_phase: Callable[[Phase], None],
+    ) -> None:
+        self._job, self._progress, self._write, self._on_phase = job, progress, write, on_phase
+        self.journal = bytearray()
+
+    def receive(self, item: ToIngress, parser: Stream[ToIngress]) -> None:
+        progress, usage = self._progress, self._progress.usage
+        match item:
+            case Piece():
+                self.journal += item.entry
+                usage.completion, usage.reasoning = item.completion_tokens, item.reasoning_tokens
+                if item.data:
+                    self._write(item.data)
+            case Waiting() | Resuming():
+                if isinstance(item, Resuming) and item.engine_lost:
+                    progress.failovers.append("Engine")
+                if progress.phase is Phase.NEW:
+                    self._enter(Phase.WAITING)
+            case Admitted():
+                usage.prompt = item.prompt_tokens - self._job.reply.uncounted_tokens
+                self._enter(Phase.PREFILLING)
+            case FirstToken():
+                usage.cached, progress.waits = min(item.cached_tokens, usage.prompt), item.waits
+                self._enter(Phase.DECODING)
+            case Completed():
+                progress.usage, progress.calls = item.usage, item.calls
+                progress.finishes = item.finishes
+                self._enter(Phase.COMPLETE)
+                parser.end(Outcome.DONE)
+
+    def _enter(self, phase: Phase) -> None:
+        self._progress.phase = phase
+        self._on_phase(phase)

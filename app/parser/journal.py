@@ -1,26 +1,20 @@
-"""The steps that a stream has had. Fed the same steps, another Parser reaches the same state.
+"""The Engine's events for one request. Fed the same events, another Parser reaches the same state.
 
 The Ingress keeps them as plain bytes: its garbage collector would pause streams to walk objects.
 """
 
-from collections.abc import Iterator
-
 import msgspec
 
-from app.protocol.messages import Step
+from app.protocol.stream import EngineEvent
+from app.transport.framing import frame, take_frames
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(tuple[int, Step]).decode
+_decode = msgspec.msgpack.Decoder(EngineEvent).decode
 
 
-def entry(choice: int, step: Step) -> bytes:
-    data = _encode((choice, step))
-    return len(data).to_bytes(4) + data
+def entry(event: EngineEvent) -> bytes:
+    return frame(_encode(event))
 
 
-def entries(journal: bytes) -> Iterator[tuple[int, Step]]:
-    start = 0
-    while start < len(journal):
-        end = start + 4 + int.from_bytes(journal[start : start + 4])
-        yield _decode(journal[start + 4 : end])
-        start = end
+def events(journal: bytes) -> list[EngineEvent]:
+    return [_decode(payload) for payload in take_frames(bytearray(journal))]

@@ -10,7 +10,8 @@ from app.kimi.output.parser import TurnParser
 from app.kimi.output.toolset import Toolset
 from app.kimi.vocabulary import load_vocabulary
 from app.protocol.events import Event, Kind, Logprob, Usage
-from app.protocol.messages import ReplySpec, Step
+from app.protocol.reply_spec import ReplySpec
+from app.protocol.stream import Step
 from app.util.cache import Cache
 
 MAX_EVENT_CHARS = 8_192  # at six bytes a character, an SSE line stays under 64 KiB
@@ -56,43 +57,47 @@ class Reply:
             for choice in range(spec.n)
         ]
         self.unfinished = set(range(spec.n))
-        # Nothing is sent until every choice is admitted, so that a refusal is still a status.
-        self._unadmitted = set(range(spec.n))
-        self._held = b""
-        self._cache_reported = False
+        self.finishes: list[str] = []  # how each choice ended
+        self._counted = [(0, 0)] * spec.n  # each choice's tokens in `usage`: all, and reasoning
 
-    def feed(self, choice: int, step: Step) -> bytes:
-        parser, writer = self.parsers[choice], self._writer
-        opening = self._admit(choice, step) if step.prompt_tokens is not None else b""
-        if step.cached_tokens is not None and not self._cache_reported:
-            self.usage.cached, self._cache_reported = (
-                min(step.cached_tokens, self.usage.prompt),
-                True,
-            )
+    def open(self, prompt_tokens: int) -> bytes:
+        self.usage.prompt = prompt_tokens - self._spec.uncounted_tokens
+        return self._writer.open()
+
+    def note_cached(self, cached_tokens: int) -> None:
+        self.usage.cached = min(cached_tokens, self.usage.prompt)
+
+    def feed(self, step: Step) -> bytes:
+        choice, parser = step.choice, self.parsers[step.choice]
         before = parser.tokens
         data = self._write(choice, parser.feed(step.tokens))
         if step.logprobs:
-            data += writer.logprobs(choice, self._logprobs(step.logprobs[: parser.tokens - before]))
+            rows = step.logprobs[: parser.tokens - before]
+            data += self._writer.logprobs(choice, self._logprobs(rows))
+        self._count(choice)
         if parser.done or step.finish:
-            data += self._finish(choice, cut=step.finish == "length")
-        if self._unadmitted:
-            self._held += data
-            return b""
-        return opening + data
+            data += self._finish(step)
+        return data
 
-    def _admit(self, choice: int, step: Step) -> bytes:
-        if choice not in self._unadmitted:
-            return b""
-        self._unadmitted.remove(choice)
-        self.usage.prompt = (step.prompt_tokens or 0) - self._spec.uncounted_tokens
-        return b"" if self._unadmitted else self._writer.open() + self._held
+    def called_tool(self, choice: int) -> bool:
+        return bool(self.parsers[choice].outcomes)
 
-    def _finish(self, choice: int, cut: bool) -> bytes:
-        parser = self.parsers[choice]
-        events, finish = parser.finish(cut)
-        self.usage.completion += parser.tokens
-        self.usage.reasoning += parser.reasoning_tokens
+    def calls(self) -> list[tuple[str, str]]:
+        """Each tool call's outcome, and the reason for it."""
+        return [outcome for parser in self.parsers for outcome in parser.outcomes]
+
+    def _count(self, choice: int) -> None:
+        parser, (tokens, reasoning) = self.parsers[choice], self._counted[choice]
+        self.usage.completion += parser.tokens - tokens
+        self.usage.reasoning += parser.reasoning_tokens - reasoning
+        self._counted[choice] = parser.tokens, parser.reasoning_tokens
+
+    def _finish(self, step: Step) -> bytes:
+        choice = step.choice
+        events, finish = self.parsers[choice].finish(cut=step.finish in ("length", "repetition"))
+        self._count(choice)
         self.unfinished.remove(choice)
+        self.finishes.append("repetition" if step.finish == "repetition" else finish.reason)
         data = self._write(choice, events) + self._writer.finish(choice, finish)
         return data if self.unfinished else data + self._writer.close()
 
@@ -126,7 +131,7 @@ def reply_offline(
     """The reply to ids that are all at hand. Without a stop token, they were cut short."""
     reply = Reply(shared, spec)
     step = step or len(ids) or 1
-    steps = [Step(0, [], prompt_tokens=prompt_tokens)]
-    steps += [Step(0, ids[start : start + step]) for start in range(0, len(ids), step)]
-    steps.append(Step(0, [], finish="length"))
-    return b"".join(reply.feed(0, step) for step in steps if reply.unfinished)
+    steps = [Step(0, 0, ids[start : start + step]) for start in range(0, len(ids), step)]
+    steps.append(Step(0, 0, [], finish="length"))
+    opening = reply.open(prompt_tokens)
+    return opening + b"".join(reply.feed(step) for step in steps if reply.unfinished)

@@ -1,11 +1,26 @@
 """Errors that carry the HTTP status they deserve."""
 
+from enum import StrEnum
+
+
+class ErrorCode(StrEnum):
+    """The `code` of an error's body."""
+
+    CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    FAILOVER_EXHAUSTED = "failover_exhausted"
+    INVALID_API_KEY = "invalid_api_key"
+    LIMIT_EXCEEDED = "limit_exceeded"
+    MODEL_NOT_FOUND = "model_not_found"
+    OVERLOADED = "overloaded"
+    UNAVAILABLE = "unavailable"
+    UNSUPPORTED = "unsupported"
+
 
 class ApiError(Exception):
     """A failure to report to the client. `param` names the field at fault."""
 
     def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
+        self, status: int, message: str, param: str | None = None, code: ErrorCode | None = None
     ) -> None:
         super().__init__(status, message, param, code)  # so that it survives pickling
         self.status, self.message, self.param, self.code = status, message, param, code
@@ -24,12 +39,15 @@ def invalid(param: str, problem: str) -> ApiError:
 
 def over_limit(param: str, limit_name: str, limit: int) -> ApiError:
     return ApiError(
-        400, f"{param}: over the limit of {limit} (limits.{limit_name})", param, "limit_exceeded"
+        400,
+        f"{param}: over the limit of {limit} (limits.{limit_name})",
+        param,
+        ErrorCode.LIMIT_EXCEEDED,
     )
 
 
 def overloaded() -> ApiError:
-    return ApiError(429, "The server is at capacity. Retry shortly.", code="overloaded")
+    return ApiError(429, "The server is at capacity. Retry shortly.", code=ErrorCode.OVERLOADED)
 
 
 def too_long(prompt_tokens: int, context: int) -> ApiError:
@@ -39,4 +57,4 @@ def too_long(prompt_tokens: int, context: int) -> ApiError:
         f"This model's maximum context length is {context} tokens. However, your messages "
         f"resulted in {prompt_tokens} tokens. Please reduce the length of the messages."
     )
-    return ApiError(400, message, "messages", "context_length_exceeded")
+    return ApiError(400, message, "messages", ErrorCode.CONTEXT_LENGTH_EXCEEDED)

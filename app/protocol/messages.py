@@ -1,109 +1,97 @@
-"""Everything that crosses between deployments."""
+"""The arguments and results of the handle calls between stages. `stream.py` has what is sent
+while a call is open."""
 
-from typing import Literal
+from typing import Self
 
 from msgspec import Struct
 
-from app.kimi.formats import State
+from app.protocol.context import RequestContext
 from app.protocol.conversation import Json, Sampling
-from app.protocol.errors import ApiError
+from app.protocol.errors import ApiError, ErrorCode
+from app.protocol.reply_spec import ReplySpec
 
 
 class Affinity(Struct):
-    """Keys that send a conversation back to the replica that has cached it."""
+    """Hashes that identify a conversation and its turns. Zero means that there is none."""
 
-    conversation: int  # the same in every turn
-    previous_turn: int = 0
+    conversation: int = 0  # the same in every turn
+    previous_turn: int = 0  # the `this_turn` of the request that this one follows
     this_turn: int = 0
-
-
-class Address(Struct):
-    """Where a callee sends one stream's batches."""
-
-    host: str
-    port: int
-    secret: bytes
-    stream: int
 
 
 class Submission(Struct):
     """Ingress to Renderer: a request as it arrived."""
 
-    id: str
+    context: RequestContext
     api: str
     body: bytes
-    salt: str  # keeps one API key's caches apart from another's
+    context_length: int | None = None  # the model's; unknown until an Engine has loaded it
+
+
+class Choice(Struct):
+    """One of a request's `n` sequences."""
+
+    index: int
+    seed: int | None = None
+    worker_args: Json = {}  # vLLM's `SamplingParams.extra_args`
+    generated: list[int] = []  # the tokens that a lost Engine had produced
 
 
 class Generation(Struct):
-    """For the Engine: one sequence to generate."""
+    """What an Engine generates from. All the choices share the prompt and the grammar."""
 
-    id: str
-    prompt: bytes  # 32-bit ids, with one pad for each image
+    prompt: bytes  # 32-bit token ids, with one pad token for each image
     sampling: Sampling
     grammar: str | None
     salt: str
     images: list[bytes]
     image_tokens: list[int]
-    script: bytes | None  # 32-bit ids, for the replay worker
-    written: list[int] = []  # by an Engine that was lost
+    choices: list[Choice]
 
-
-class ReplySpec(Struct):
-    """For the Parser: how to read the tokens and word the reply."""
-
-    id: str
-    api: str
-    model: str
-    created: int
-    stream: bool
-    n: int
-    options: Json
-    start: State
-    tools: bytes  # JSON: each tool's parameters, by name
-    max_calls: int | None
-    history_ids: list[str]
-    stop: list[str]
-    uncounted_tokens: int
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.prompt) // 4 + sum(count - 1 for count in self.image_tokens)
 
 
 class Job(Struct):
-    """Renderer to Parser, through the Ingress."""
+    """Renderer to Parser, through the Ingress: a rendered request."""
 
+    context: RequestContext
     reply: ReplySpec
-    generations: list[Generation]  # one for each choice
+    generation: Generation
     affinity: Affinity
+    priority: int = 0  # the caller's, or the request's own if that is lower
+    adaptations: list[str] = []  # what the Renderer left out of the request, or replaced
+
+
+class EngineRequest(Struct):
+    """Parser to Engine: one attempt at a job's unfinished choices."""
+
+    context: RequestContext
+    generation: Generation
+    affinity: Affinity
+    priority: int = 0
+    resumed: bool = False  # another Engine had admitted it, so this one may not refuse it
+    wait_s: float = 0.0  # how long it may wait here for a place in the KV cache
+
+
+class EngineInfo(Struct):
+    context_length: int
+    cache_tokens: int
 
 
 class Failure(Struct, array_like=True):
+    """An `ApiError` as data. Serve would log a raised one, and its message may quote the caller."""
+
     status: int
     message: str
     param: str | None = None
-    code: str | None = None
+    code: str | None = None  # an `ErrorCode`
+
+    @classmethod
+    def of(cls, error: ApiError) -> Self:
+        return cls(error.status, error.message, error.param, error.code)
 
     def error(self) -> ApiError:
-        return ApiError(self.status, self.message, self.param, self.code)
-
-
-class Step(Struct, array_like=True, omit_defaults=True, gc=False):
-    """Engine to Parser: what one sequence has gained since the last batch."""
-
-    stream: int
-    tokens: list[int]
-    end: bool = False
-    finish: Literal["stop", "length"] | None = None
-    prompt_tokens: int | None = None  # in the first step, which says the request was admitted
-    cached_tokens: int | None = None
-    logprobs: list[tuple[list[int], list[float]]] | None = None  # the sampled token, then the top
-    failure: Failure | None = None
-
-
-class Piece(Struct, array_like=True, omit_defaults=True, gc=False):
-    """Parser to Ingress: bytes for the client, and the step that gave them."""
-
-    stream: int
-    data: bytes
-    entry: bytes = b""  # for the journal
-    first_token: bool = False
-    end: bool = False
-    failure: Failure | None = None
+        code = ErrorCode(self.code) if self.code else None
+        return ApiError(self.status, self.message, self.param, code)

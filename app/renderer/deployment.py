@@ -10,7 +10,7 @@ from app.protocol.conversation import Json
 from app.protocol.errors import ApiError
 from app.protocol.messages import Failure, Job, Submission
 from app.renderer.jobs import JobBuilder
-from app.transport.routing import Route
+from app.transport.picker import Route
 from app.util import process
 
 # A larger request, or one with images, goes to a thread. Tiktoken and Pillow release the GIL.
@@ -24,7 +24,7 @@ class Renderer:
         self._rendering.vocabulary.encode("Builds the encoder before the first request.")
 
     async def render(self, submission: Submission, route: Route) -> Job | Failure:
-        process.log_request(submission.id, "Rendering %d bytes", len(submission.body))
+        process.log_request(submission.context.id, "Rendering %d bytes", len(submission.body))
         read, job = self._rendering.read, self._rendering.job
         large = len(submission.body) > INLINE_BYTES
         try:
@@ -33,14 +33,14 @@ class Renderer:
                 return await asyncio.to_thread(job, submission, request)
             return job(submission, request)
         except ApiError as error:
-            return Failure(*error.args)
+            return Failure.of(error)
 
     async def tokenize(self, submission: Submission, route: Route) -> Json | Failure:
-        process.log_request(submission.id, "Tokenizing %d bytes", len(submission.body))
+        process.log_request(submission.context.id, "Tokenizing %d bytes", len(submission.body))
         try:
             return await asyncio.to_thread(self._rendering.tokenize, submission)
         except ApiError as error:
-            return Failure(*error.args)
+            return Failure.of(error)
 
-    async def ready(self) -> None:
-        """Answering is the proof."""
+    async def ready(self, route: Route) -> None:
+        """Readiness probe: any reply means that the replica is up."""

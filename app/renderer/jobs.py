@@ -8,7 +8,6 @@ from zlib import crc32
 
 from msgspec import Struct
 from msgspec.json import encode
-from msgspec.structs import replace
 
 from app.api import rules
 from app.api.body import read_json
@@ -22,11 +21,12 @@ from app.kimi.prompt.images import Picture, read_image
 from app.kimi.prompt.writer import PromptWriter, SegmentCache
 from app.kimi.vocabulary import load_vocabulary
 from app.protocol.conversation import Conversation, Image, Json, Request, Sampling
-from app.protocol.errors import ApiError, invalid
-from app.protocol.messages import Affinity, Generation, Job, ReplySpec, Submission
+from app.protocol.errors import ApiError, ErrorCode, invalid
+from app.protocol.messages import Affinity, Choice, Generation, Job, Submission
+from app.protocol.reply_spec import ReplySpec
 from app.renderer.grammars import Grammars
 from app.renderer.history import Histories
-from app.standin.improvise import improvise
+from app.standin import seam
 from app.util.cache import Cache
 
 _PROMPT_WRITERS = {formats.K2: k2.write_prompt, formats.K3: k3.write_prompt}
@@ -63,7 +63,7 @@ class JobBuilder:
     def read(self, submission: Submission) -> Request:
         settings = self._settings
         if submission.api == "chat":
-            request = self._histories.read(submission.body, submission.salt)
+            request = self._histories.read(submission.body, submission.context.caller.cache_salt)
         else:
             request = self._read(submission.api, submission.body)
         rules.check_request(request, settings.limits)
@@ -78,33 +78,36 @@ class JobBuilder:
         served = self._settings.served_model_name
         if name not in (None, served):
             message = f"model: this server has only the model {served!r}"
-            raise ApiError(404, message, "model", "model_not_found")
+            raise ApiError(404, message, "model", ErrorCode.MODEL_NOT_FOUND)
 
     def job(self, submission: Submission, request: Request) -> Job:
         self._check_model(request.model)
-        salt = submission.salt
+        salt = submission.context.caller.cache_salt
         if request.cache_salt:
             salt = blake2b(encode([salt, request.cache_salt]), digest_size=16).hexdigest()
         demands = self._demands(request.conversation)
         sampling = self._sampling(request)
         prompt, grammar = self.prompt(request.conversation, salt), self._grammars.get(demands, salt)
-        generations = []
-        for choice in range(request.n):
-            seed = None if sampling.seed is None else (sampling.seed + choice) % 2**63
-            script = self._script(request, demands, prompt, choice if seed is None else seed)
-            generations.append(
-                Generation(
-                    id=f"{submission.id}-{choice}",
-                    prompt=prompt.ids,
-                    sampling=replace(sampling, seed=seed),
-                    grammar=grammar,
-                    salt=salt,
-                    images=[picture.data for picture in prompt.pictures],
-                    image_tokens=[picture.tokens for picture in prompt.pictures],
-                    script=script,
-                )
-            )
-        return Job(self.reply_spec(submission, request), generations, _affinity(request, salt))
+        generation = Generation(
+            prompt=prompt.ids,
+            sampling=sampling,
+            grammar=grammar,
+            salt=salt,
+            images=[picture.data for picture in prompt.pictures],
+            image_tokens=[picture.tokens for picture in prompt.pictures],
+            choices=[
+                Choice(index, None if sampling.seed is None else (sampling.seed + index) % 2**63)
+                for index in range(request.n)
+            ],
+        )
+        seam.adapt_generation(self._settings, self.vocabulary, request, demands, generation)
+        return Job(
+            context=submission.context,
+            reply=self.reply_spec(submission, request),
+            generation=generation,
+            affinity=_affinity(request, salt),
+            priority=submission.context.caller.priority,
+        )
 
     def tokenize(self, submission: Submission) -> Json:
         """The prompt's ids, and the count that usage would report."""
@@ -114,7 +117,7 @@ class JobBuilder:
             return {"tokens": ids, "counted": len(ids)}
         request = self.read(submission)
         self._check_model(request.model)
-        prompt = self.prompt(request.conversation, submission.salt)
+        prompt = self.prompt(request.conversation, submission.context.caller.cache_salt)
         return {"tokens": prompt.token_ids, "counted": prompt.counted_tokens}
 
     def prompt(self, conversation: Conversation, salt: str) -> Prompt:
@@ -137,9 +140,9 @@ class JobBuilder:
         tools = conversation.callable_tools()
         may_call = tools and conversation.tool_choice != "none"
         return ReplySpec(
-            id=submission.id,
+            id=submission.context.id,
             api=submission.api,
-            model=self._settings.served_model_name,
+            model=self._settings.model_name,
             created=int(time.time()),
             stream=request.stream,
             n=request.n,
@@ -188,20 +191,6 @@ class JobBuilder:
             sampling.temperature = 1.0 if family.is_thinking(request.conversation.thinking) else 0.6
         sampling.top_p = sampling.top_p or family.top_p
         return sampling
-
-    def _script(
-        self, request: Request, demands: Demands, prompt: Prompt, seed: int
-    ) -> bytes | None:
-        if self._settings.worker != "replay":
-            if request.replay is not None:
-                raise invalid("replay", "only a server with the replay worker takes this field")
-            return None
-        if request.replay is None:
-            seed = crc32(prompt.ids, seed % 2**32)
-            return improvise(self._family, self.vocabulary, request.conversation, demands, seed)
-        if max(request.replay, default=0) >= len(self.vocabulary.pieces):
-            raise invalid("replay.token_ids", "a token id is outside the vocabulary")
-        return array("i", request.replay).tobytes()
 
 
 def _affinity(request: Request, salt: str) -> Affinity:

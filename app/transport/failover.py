@@ -1,46 +1,28 @@
-"""How often, and for how long, a stream tries to resume."""
+"""Applying a retry policy, with the log lines and the metric that an operator needs."""
 
 import logging
-import time
 
-from app.config.settings import Settings
-from app.protocol.errors import ApiError
+from app.protocol.errors import ApiError, ErrorCode
+from app.protocol.stream import Outcome
+from app.transport.retry import RetryPolicy
 from app.util import metrics
 
 logger = logging.getLogger("ray.serve")
-NEW_REQUEST_WAIT_S = 60.0
-# A request that sees this many replicas die before giving it a token may be what kills them.
-MAX_FRUITLESS_LOSSES = 2
 
 
-class Failover:
-    def __init__(self, stage: str, settings: Settings, resumed: bool = False) -> None:
-        self._stage, self._settings = stage, settings
-        self._losses = self._fruitless = self._progress = 0
-        self.resumed = resumed
-        self._deadline = time.monotonic() + (
-            settings.resume_wait_s if resumed else NEW_REQUEST_WAIT_S
-        )
-
-    @property
-    def wait_s(self) -> float:
-        """How much longer to wait for a replica."""
-        return self._deadline - time.monotonic()
-
-    def lost(self, progress: int) -> None:
-        """Notes the death of the replica that had the request, and raises if it may not go on."""
-        self._losses += 1
-        self._fruitless = 0 if progress > self._progress else self._fruitless + 1
-        self._progress, self.resumed = progress, True
-        if self._losses > self._settings.max_resumes or self._fruitless >= MAX_FRUITLESS_LOSSES:
-            message = f"{self._losses} {self._stage} replicas failed while serving this request."
-            logger.error("Giving up: %s", message)
-            raise ApiError(503, message, code="failover_exhausted")
-        logger.warning("Lost the %s replica; resuming on another", self._stage)
-        metrics.failovers().inc(tags={"stage": self._stage})
-        self._deadline = time.monotonic() + self._settings.resume_wait_s
-
-    def no_replica(self) -> ApiError:
-        return ApiError(
-            503, f"No {self._stage} replica became available in time.", code="unavailable"
-        )
+def prepare_retry(policy: RetryPolicy, outcome: Outcome, tokens: int = 0) -> bool:
+    """Returns whether a replica died under the request. Raises if no attempt may follow."""
+    losses = policy.losses
+    try:
+        policy.after(outcome, tokens)
+    except ApiError as error:
+        if error.code is ErrorCode.FAILOVER_EXHAUSTED:
+            logger.error("Giving up: %s", error)
+        raise
+    if outcome is Outcome.UNRESPONSIVE:
+        logger.warning("A %s replica does not answer; trying another", policy.stage)
+    if policy.losses == losses:
+        return False
+    logger.warning("Lost the %s replica; resuming on another", policy.stage)
+    metrics.failovers().inc(tags={"stage": policy.stage})
+    return True

@@ -36,8 +36,3 @@ def first_token() -> Histogram:
 @cache
 def open_requests() -> Gauge:
     return Gauge("kimi_open_requests", "Requests that a stage holds now.", ("stage",))
-
-
-@cache
-def queue_depth() -> Gauge:
-    return Gauge("kimi_queue_depth", "Requests that wait for room in vLLM.")

@@ -6,6 +6,7 @@ import pytest
 
 from loadtest.servers import Product, shipped_config
 from tests.e2e.client import KEYS
+from tests.e2e.collector import Collector
 from tests.support import tokenizer_for
 
 
@@ -37,10 +38,36 @@ def launcher():
         yield launcher
 
 
+@pytest.fixture(scope="session")
+def collector():
+    with Collector() as collector:
+        yield collector
+
+
+@pytest.fixture(scope="session")
+def keys_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("keys") / "keys.yaml"
+    path.write_text("- {name: placeholder, key: placeholder-key}\n")
+    return path
+
+
 @pytest.fixture
-def server(launcher):
-    """`configs/replay.yaml`, with keys and a quicker step."""
+def server(launcher, collector, keys_file):
+    """`configs/replay.yaml`, with keys, a quicker step and shorter timeouts. It traces only the
+    requests that bring a sampled `traceparent`."""
     config = shipped_config(
-        "replay", tokenizer=tokenizer_for("k2.6"), replay_step_ms=4, slow_client_timeout_s=5
+        "replay",
+        tokenizer=tokenizer_for("k2.6"),
+        replay_step_ms=4,
+        slow_client_timeout_s=5,
+        upload_timeout_s=2,
+        cors_origins=["https://app.example"],
     )
-    return launcher.shared("replay", config, {"KIMI_API_KEYS": ",".join(KEYS)})
+    environment = {
+        "KIMI_API_KEYS": ",".join(KEYS),
+        "KIMI_API_KEYS_FILE": str(keys_file),
+        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": collector.url,
+        "OTEL_TRACES_SAMPLER": "parentbased_always_off",
+        "OTEL_BSP_SCHEDULE_DELAY": "200",
+    }
+    return launcher.shared("replay", config, environment)

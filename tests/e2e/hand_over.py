@@ -6,14 +6,28 @@ import json
 import pickle
 import sys
 
+from app.engine.core import Sequence
 from app.engine.vllm.arguments import engine_config
+
+
+class Listener:
+    def __init__(self):
+        self.finish = asyncio.get_running_loop().create_future()
+        self.interrupted = self.failed = lambda cause: self.finish.set_result(str(cause))
+
+    def first_token(self, sequence, cached_tokens, waits):
+        self.cached_tokens = cached_tokens
+
+    def finished(self, sequence, reason):
+        self.finish.set_result(reason)
 
 
 async def main(settings, generations):
     config = engine_config(settings)
-    from app.engine.vllm.client import Client, Sequence
+    from app.engine.vllm.client import Client
 
-    client, seen = Client(settings, config, lambda: None), []
+    client, seen = Client(settings, config), []
+    await client.start()
     send = client._core.add_request_async
 
     async def note_and_send(request):
@@ -24,12 +38,11 @@ async def main(settings, generations):
         await send(request)
 
     client._core.add_request_async = note_and_send
-    for generation in generations:
-        ended = asyncio.Event()
-        sequence = Sequence(0, lambda sequence, ended=ended: sequence.step.end and ended.set())
-        await client.add(generation, sequence)
-        await ended.wait()
-        seen[-1] |= {"finish": sequence.step.finish, "cached": sequence.cached_tokens}
+    for number, generation in enumerate(generations):
+        listener = Listener()
+        await client.add(generation, [Sequence(str(number), generation.choices[0], listener)], 0)
+        finish = await listener.finish
+        seen[-1] |= {"finish": finish, "cached": listener.cached_tokens}
     client.shutdown()
     print("RESULT", json.dumps(seen))
 

@@ -52,7 +52,7 @@ def test_vllm_takes_the_images_at_our_places_and_counts_them_as_we_do(family, tm
         content = [spelled, image_part(560, 280, colour), image_part(3_001, 1_999)]
         return {"messages": [{"role": "user", "content": content}]}
 
-    generations = [kimi.job(request(c)).generations[0] for c in ("red", "red", "blue")]
+    generations = [kimi.job(request(c)).generation for c in ("red", "red", "blue")]
     run = subprocess.run(
         [sys.executable, "-m", "tests.e2e.hand_over"],
         input=pickle.dumps((kimi.settings, generations)),

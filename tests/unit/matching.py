@@ -17,7 +17,7 @@ def _compiler(family):
 
 
 def matcher(family, request):
-    tag = pipeline(family).job({"messages": HELLO} | request).generations[0].grammar
+    tag = pipeline(family).job({"messages": HELLO} | request).generation.grammar
     return xgrammar.GrammarMatcher(_compiler(family).compile_structural_tag(tag))
 
 

@@ -2,13 +2,14 @@
 
 import copy
 import json
+from array import array
 from random import Random
 
 import pytest
 
 from app.parser.reply import Reply
 from app.protocol.errors import ApiError
-from app.protocol.messages import Step
+from app.protocol.stream import Step
 from tests.support import HELLO, WEATHER, WRITE, call, image_part, pipeline, sse_events, tool
 
 BASE = {"messages": HELLO, "tools": [WEATHER]}
@@ -105,7 +106,7 @@ def test_r18_the_k2_line_refuses_tools_on_a_message():
 def test_dynamic_tools_can_be_required():
     assert (
         "write_file"
-        in pipeline("k3").job(declared() | {"tool_choice": "required"}).generations[0].grammar
+        in pipeline("k3").job(declared() | {"tool_choice": "required"}).generation.grammar
     )
 
 
@@ -128,7 +129,7 @@ def test_strict_api_refuses_what_moonshot_does(fields):
 
 def test_r26_defaults_and_both_names_of_the_limit():
     def sampling(**fields):
-        return pipeline("k3", strict_api=True).job(BASE | fields).generations[0].sampling
+        return pipeline("k3", strict_api=True).job(BASE | fields).generation.sampling
 
     assert (sampling().max_tokens, sampling().temperature, sampling().top_p) == (None, 1.0, 0.95)
     assert sampling(reasoning_effort="none").temperature == 0.6
@@ -162,8 +163,10 @@ def test_r33_no_line_is_long():
 def test_r37_r38_usage_comes_last_and_logprobs_stay_json():
     kimi = pipeline("k2.5")
     request = BASE | {"stream": True, "stream_options": {"include_usage": True}, "logprobs": True}
-    step = Step(0, [5], True, "length", 40, 32, [([5], [float("nan")])])
-    chunks = sse_events(Reply(kimi.replying, kimi.job(request).reply).feed(0, step))
+    reply = Reply(kimi.replying, kimi.job(request).reply)
+    reply.open(prompt_tokens=40)
+    reply.note_cached(32)
+    chunks = sse_events(reply.feed(Step(0, 0, [5], "length", [([5], [float("nan")])])))
     assert chunks[-3]["choices"][0]["logprobs"]["content"][0]["logprob"] == -9999
     assert chunks[-1]["choices"] == []
     assert (
@@ -304,6 +307,6 @@ def test_no_mutation_of_a_request_gives_anything_but_a_reply_or_a_400(api, famil
         except ApiError as refusal:
             assert refusal.status == 400
         else:
-            step = Step(0, job.generations[0].script, True, "stop", 10)
-            served += bool(Reply(kimi.replying, job.reply).feed(0, step))
+            script = array("i", job.generation.choices[0].worker_args["script"]).tolist()
+            served += bool(Reply(kimi.replying, job.reply).feed(Step(0, 0, script, "stop")))
     assert served > 100

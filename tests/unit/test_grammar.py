@@ -204,13 +204,13 @@ def test_r16_what_cannot_be_enforced_is_loosened_or_refused(schema, refused_if_f
 
 def test_without_enforcement_only_auto_loses_its_grammar():
     kimi, request = pipeline("k2.5", enforce_schemas=False), {"messages": HELLO} | TOOLS
-    assert kimi.job(request).generations[0].grammar is None
-    assert "city" in kimi.job(request | {"tool_choice": "required"}).generations[0].grammar
+    assert kimi.job(request).generation.grammar is None
+    assert "city" in kimi.job(request | {"tool_choice": "required"}).generation.grammar
 
 
 def test_grammars_are_cached_for_each_key():
     def grammar(salt):
-        return pipeline("k2.5").job({"messages": HELLO} | TOOLS, salt=salt).generations[0].grammar
+        return pipeline("k2.5").job({"messages": HELLO} | TOOLS, salt=salt).generation.grammar
 
     assert grammar("a") is grammar("a")
     assert grammar("a") is not grammar("b")

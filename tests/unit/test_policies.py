@@ -1,17 +1,17 @@
-"""Routing, scaling, admission and the bound on failover."""
+"""The pure policies: routing, retries and scaling."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from app.config.settings import load_settings
-from app.ingress.admission import Admission
-from app.ingress.auth import Keys
-from app.protocol.errors import ApiError, ConfigError, overloaded
+from app.protocol.errors import ApiError
 from app.protocol.messages import Affinity
-from app.scaling import pressure
-from app.transport.failover import Failover
-from app.transport.routing import Route, rank
+from app.protocol.stream import Outcome
+from app.scaling import PRESSURE, engine_replicas, pressure
+from app.transport.picker import Picker, Route
+from app.transport.retry import RetryPolicy
 from app.util.cache import Cache
 from tests.support import pipeline
 
@@ -25,7 +25,7 @@ def test_conversations_that_share_a_system_prompt_spread_and_each_stays_put():
             {"role": "user", "content": task},
             *later,
         ]
-        return rank(IDLE, Route(pipeline("k2").job({"messages": messages}).affinity), None)[0]
+        return Picker().pick(IDLE, Route(pipeline("k2").job({"messages": messages}).affinity))
 
     homes = {task: first_choice(task) for task in map(str, range(90))}
     assert min(Counter(homes.values())[name] for name in IDLE) > 18
@@ -39,43 +39,91 @@ def test_a_cache_key_decides_alone():
         return (
             pipeline("k2")
             .job({"messages": [{"role": "user", "content": text}], "prompt_cache_key": "k"})
-            .affinity
+            .affinity.conversation
         )
 
     assert affinity("one") == affinity("two")
 
 
-def test_load_and_failure_override_affinity():
-    returning = Affinity(1, 2, 3)
-    assert rank({"a": 14, "b": 10, "c": 10}, Route(returning), "a")[0] == "a"
-    assert rank({"a": 40, "b": 10, "c": 10}, Route(returning), "a")[-1] == "a"
-    assert rank(IDLE, Route(returning, ["a"]), "a")[-1] == "a"
+@pytest.mark.parametrize(
+    ("load", "route", "stays"),
+    [(14, {}, True), (40, {}, False), (0, {"tried": {"a"}}, False), (0, {"dead": {"a"}}, False)],
+)
+def test_load_and_failure_override_affinity(load, route, stays):
+    picker = Picker()
+    picker.pick({"a": 0}, Route(Affinity(1, 0, 2)))
+    choice = picker.pick({"a": load, "b": 10, "c": 10}, Route(Affinity(1, 2, 3), **route))
+    assert (choice == "a") == stays
+
+
+def policy(conversation=1, **args):
+    settings = load_settings({"model": "kimi-k3"} | args)
+    return RetryPolicy("Engine", settings, Affinity(conversation))
+
+
+@pytest.mark.parametrize("loads", [[320, 320, 200], [320, 320, 320, 100], [0, 0, 0, 319]])
+def test_every_conversation_finds_the_one_engine_with_room(loads):
+    """In the last case the router's counts are stale, and the full Engines look idle."""
+    named, picker = dict(zip("abcd", loads, strict=False)), Picker()
+    for conversation in range(1, 200):
+        retries, attempts = policy(conversation), 1
+        while picker.pick(named, retries.route) != list(named)[-1]:
+            retries.after(Outcome.FULL)
+            attempts += 1
+        assert attempts <= (2 if loads[0] else 4)
+
+
+@pytest.mark.parametrize(
+    ("attempts", "code"),
+    [
+        ([(Outcome.FULL, 0)] * 3, "overloaded"),
+        ([(Outcome.UNAVAILABLE, 0), (Outcome.FULL, 0), (Outcome.FULL, 0)], "overloaded"),
+        ([(Outcome.LOST, 0), (Outcome.CORE_DIED, 0)], "failover_exhausted"),
+        ([(Outcome.LOST, 5)] * 3, "failover_exhausted"),
+        ([(Outcome.LOST, tokens) for tokens in (1, 2, 3, 4)], "failover_exhausted"),
+        ([(Outcome.IMAGE_EVICTED, 0)] * 4, "unavailable"),
+        ([(Outcome.UNRESPONSIVE, 0), (Outcome.NO_REPLICA, 0)], "unavailable"),
+    ],
+)
+def test_the_last_of_these_attempts_on_three_engines_ends_the_request(attempts, code):
+    retries, picker = policy(), Picker()
+    for attempt in attempts[:-1]:
+        picker.pick(IDLE, retries.route)
+        retries.after(*attempt)
+    picker.pick(IDLE, retries.route)
+    with pytest.raises(ApiError) as error:
+        retries.after(*attempts[-1])
+    assert error.value.code == code
+
+
+def test_a_cold_conversation_asks_every_engine_and_then_waits_at_the_first():
+    retries, picker, visits = policy(), Picker(), []
+    for _ in range(7):
+        visits.append((picker.pick(IDLE, retries.route), retries.wait_for_place_s > 0))
+        retries.after(Outcome.NO_PLACE)
+    assert {name for name, _ in visits[:3]} == {name for name, _ in visits[3:6]} == set(IDLE)
+    assert [visit for visit in visits if visit[1]] == [(visits[0][0], True)] * 2
 
 
 def test_an_engine_asks_for_help_when_its_cache_or_its_batch_fills():
-    assert pressure(100, 0, 256, 0.5) < 1
-    assert pressure(10, 0, 256, 0.9) > 1
-    assert pressure(10, 30, 256, 0.9) > 4
-    assert pressure(256, 64, 256, 0.1) > 1
+    assert pressure(100, 0, 256, 0.5, 0.5) < 1
+    assert pressure(10, 0, 256, 0.9, 0) > 1
+    assert pressure(10, 30, 256, 0.9, 0) > 4
+    assert pressure(256, 64, 256, 0.1, 0) > 1
+    assert pressure(0, 0, 256, 0, 1.7) > 2
 
 
-@pytest.mark.parametrize("progress", [[0, 0], [5, 5, 5], [1, 2, 3, 4]])
-def test_a_request_that_kills_engines_is_stopped(progress):
-    failover = Failover("Engine", load_settings({"model": "kimi-k3"}))
-    for tokens in progress[:-1]:
-        failover.lost(tokens)
-    with pytest.raises(ApiError, match="replicas failed"):
-        failover.lost(progress[-1])
-
-
-def test_keys_salt_the_caches_unless_they_are_shared(monkeypatch):
-    monkeypatch.setenv("KIMI_API_KEYS", "one, two")
-    callers = [{b"authorization": b"Bearer one"}, {b"x-api-key": b"two"}]
-    assert len({Keys(False).salt_for(headers) for headers in callers}) == 2
-    assert len({Keys(True).salt_for(headers) for headers in callers}) == 1
-    monkeypatch.setenv("KIMI_API_KEYS", " , ")
-    with pytest.raises(ConfigError, match="holds no key"):
-        Keys(False)
+@pytest.mark.parametrize(
+    ("pressures", "current", "requests", "wanted"),
+    [([0.9, 1.3], 2, 9, 3), ([0.1, 0.2], 2, 9, 1), ([], 2, 0, 2), ([], 0, 1, 1), ([], 0, 0, 0)],
+)
+def test_the_scaling_policy_sums_the_replicas_pressure(pressures, current, requests, wanted):
+    context = SimpleNamespace(
+        aggregated_metrics={PRESSURE: dict(enumerate(pressures))},
+        target_num_replicas=current,
+        total_num_requests=requests,
+    )
+    assert engine_replicas(context)[0] == wanted
 
 
 def test_the_cache_keeps_what_is_used_and_stays_in_budget():
@@ -85,16 +133,3 @@ def test_the_cache_keeps_what_is_used_and_stays_in_budget():
         cache.put(key, 1, 1_000)
         assert cache.get("hot")
     assert sum(cache.get(key) or 0 for key in range(1_000)) < 100
-
-
-def test_a_refusal_that_arrives_as_requests_end_does_not_starve_the_engines():
-    admission = Admission(1_000)
-    for admission.running in (80, 10):
-        with pytest.raises(ApiError), admission:
-            raise overloaded()
-    admission.open = 70
-    with admission:
-        assert admission.open == 71
-    admission.open = 200
-    with pytest.raises(ApiError), admission:
-        pass

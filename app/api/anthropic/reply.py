@@ -8,7 +8,7 @@ from app.kimi.output.toolset import read_cut_object
 from app.protocol.conversation import Json
 from app.protocol.errors import ApiError
 from app.protocol.events import Block, Event, Finish, Kind, Usage, fold
-from app.protocol.messages import ReplySpec
+from app.protocol.reply_spec import ReplySpec
 
 _SIGNATURE = "unsigned"  # clients expect one, and drop thinking that has none
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}

@@ -8,7 +8,7 @@ from app.api.writer import Writer
 from app.protocol.conversation import Json
 from app.protocol.errors import ApiError
 from app.protocol.events import Block, Event, Finish, Kind, Logprob, Usage, fold
-from app.protocol.messages import ReplySpec
+from app.protocol.reply_spec import ReplySpec
 
 _LOGPROBS_A_CHUNK = 16  # keeps an SSE line short
 

@@ -8,7 +8,7 @@ from app.api.writer import Writer, named_event
 from app.protocol.conversation import Json
 from app.protocol.errors import ApiError
 from app.protocol.events import Block, Event, Finish, Kind, Usage, fold
-from app.protocol.messages import ReplySpec
+from app.protocol.reply_spec import ReplySpec
 
 _ID_PREFIXES = {Kind.REASONING: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
 _STREAMS = {

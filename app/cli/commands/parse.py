@@ -9,6 +9,7 @@ from app.api import body
 from app.cli import offline
 from app.cli.options import positive_integer
 from app.parser.reply import ReplyResources, reply_offline
+from app.protocol.context import RequestContext
 from app.protocol.errors import invalid
 from app.protocol.messages import Submission
 from app.renderer.jobs import JobBuilder
@@ -35,7 +36,9 @@ def run(arguments: argparse.Namespace) -> int:
         if max(line.token_ids, default=0) >= len(builder.vocabulary.pieces):
             raise invalid("token_ids", "a token id is outside the vocabulary")
         document = line.request | {"stream": arguments.stream, "n": 1}
-        submission = Submission(uuid.uuid4().hex, "chat", json.dumps(document).encode(), "")
+        submission = Submission(
+            RequestContext(uuid.uuid4().hex), "chat", json.dumps(document).encode()
+        )
         request = builder.read(submission)
         prompt = builder.prompt(request.conversation, "")
         data = reply_offline(

@@ -3,6 +3,7 @@
 import argparse
 
 from app.cli import offline
+from app.protocol.context import RequestContext
 from app.protocol.messages import Submission
 from app.renderer.jobs import JobBuilder
 
@@ -15,7 +16,7 @@ def run(arguments: argparse.Namespace) -> int:
     builder = JobBuilder(offline.settings_from(arguments))
 
     def answer(line: bytes) -> object:
-        request = builder.read(Submission("", "chat", line, ""))
+        request = builder.read(Submission(RequestContext(""), "chat", line))
         ids = builder.prompt(request.conversation, "").token_ids
         return {"text": builder.vocabulary.decode(ids), "token_ids": ids}
 

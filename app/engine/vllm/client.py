@@ -6,164 +6,238 @@ vLLM, which is why vLLM's minor version is pinned.
 
 import asyncio
 import contextlib
-import itertools
 import logging
+import multiprocessing
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import psutil
+from vllm.config import VllmConfig
 from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
-from vllm.v1.engine import FinishReason
-from vllm.v1.engine.core_client import EngineCoreClient
+from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.engine.core_client import AsyncMPClient, EngineCoreClient
+from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.executor import Executor
 from vllm.v1.metrics.stats import RequestStateStats
 
 from app.config.settings import Settings
+from app.engine.core import SchedulerLoad, Sequence
+from app.engine.vllm.cache_size import cache_size
+from app.engine.vllm.compat import core_process_ids
 from app.engine.vllm.inputs import Inputs
 from app.engine.vllm.statistics import Statistics
-from app.protocol.messages import Failure, Generation, Step
+from app.protocol import stream
+from app.protocol.errors import ApiError
+from app.protocol.messages import EngineInfo, Generation
+from app.protocol.progress import Wait
+from app.protocol.stream import Outcome
 
 logger = logging.getLogger("ray.serve")
-_FINISHES: dict[int, Any] = {
+_FINISH_REASONS: dict[FinishReason, stream.FinishReason] = {
     FinishReason.STOP: "stop",
     FinishReason.LENGTH: "length",
-    FinishReason.REPETITION: "length",
+    FinishReason.REPETITION: "repetition",
 }
 
 
-class Sequence:
-    """A request in vLLM. `step` collects what has not been sent on yet."""
+class Running:
+    """A sequence that vLLM has, with what vLLM's metrics need to know of it."""
 
-    def __init__(self, stream: int, on_milestone: Callable[["Sequence"], None]) -> None:
-        self.id = ""
-        self.step = Step(stream, [])
-        self.on_milestone = on_milestone  # called at the first token, and at the end
+    def __init__(self, sequence: Sequence, prompt_tokens: int, max_tokens: int, top: int) -> None:
+        self.sequence, self.prompt_tokens, self.max_tokens = sequence, prompt_tokens, max_tokens
+        self.top_logprobs = top
+        self.cached_tokens = 0
         self.stats = RequestStateStats(arrival_time=time.time())
-        self.prompt_tokens = self.cached_tokens = self.max_tokens = self.generated = 0
-        self.top_logprobs = 0
+
+    @property
+    def generated(self) -> int:
+        return self.sequence.generated
 
 
 class Client:
-    def __init__(self, settings: Settings, config: Any, on_step: Callable[[], None]) -> None:
-        """Returns when the model is loaded."""
+    """`EngineCore`, on vLLM."""
+
+    def __init__(self, settings: Settings, config: VllmConfig) -> None:
         maybe_register_config_serialize_by_value()
+        self._settings, self._config = settings, config
         self._inputs = Inputs(settings, config)
-        self._core = EngineCoreClient.make_async_mp_client(
-            vllm_config=config,
-            executor_class=Executor.get_class(config),
-            collect_stats=True,
-            renderer=self._inputs.renderer,
-        )
-        self.statistics = Statistics(config)
-        self.context_length: int = config.model_config.max_model_len
-        self.sequences: dict[str, Sequence] = {}
+        self._running: dict[str, Running] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        self.on_step: Callable[[], None] = lambda: None
         self.failure = ""
-        self._on_step, self._stall_timeout_s = on_step, settings.stall_timeout_s
-        self._attempts = itertools.count()
+
+    async def start(self) -> None:
+        """Loads the model. That happens in a thread, so that Serve can stop a loading replica."""
+        timeout_s = self._settings.load_timeout_s
+        try:
+            self._core = await asyncio.wait_for(asyncio.to_thread(self._connect), timeout_s)
+        except TimeoutError:
+            self.shutdown()
+            problem = f"The model did not load within {timeout_s:g} s (args.load_timeout_s)."
+            raise RuntimeError(problem) from None
+        self.info = EngineInfo(
+            context_length=self._config.model_config.max_model_len,
+            cache_tokens=cache_size(self._config).tokens,
+        )
+        self._statistics = Statistics(self._config)
         self._last_heard = time.monotonic()
         self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._watch())]
 
-    async def add(self, generation: Generation, sequence: Sequence) -> None:
-        sequence.id = f"{generation.id}-{next(self._attempts)}"
-        self.sequences[sequence.id] = sequence
-        async with self._inputs.image_lock if generation.images else contextlib.nullcontext():
-            request = await self._inputs.request(sequence.id, generation)
-            sequence.prompt_tokens = len(request.prompt_token_ids)
-            sequence.max_tokens = request.sampling_params.max_tokens
-            sequence.top_logprobs = generation.sampling.logprobs or 0
-            sequence.step.prompt_tokens = sequence.prompt_tokens
-            if not self.failure:
-                await self._core.add_request_async(request)
+    @property
+    def load(self) -> SchedulerLoad:
+        return self._statistics.load
 
-    async def abort(self, sequence: Sequence) -> None:
-        """Does nothing for a sequence that has ended."""
-        if self.sequences.pop(sequence.id, None) and not self.failure:
-            await self._core.abort_requests_async([sequence.id])
+    async def add(self, generation: Generation, sequences: list[Sequence], order: int) -> int:
+        prompt_tokens = generation.prompt_tokens
+        async with self._inputs.image_lock if generation.images else contextlib.nullcontext():
+            for sequence in sequences:
+                request = await self._inputs.request(sequence, generation, order)
+                length = len(request.prompt_token_ids)
+                prompt_tokens = length - len(sequence.choice.generated)
+                self._running[sequence.id] = Running(
+                    sequence,
+                    prompt_tokens=length,
+                    max_tokens=request.sampling_params.max_tokens,
+                    top=generation.sampling.logprobs or 0,
+                )
+                with self._noticing_death():
+                    await self._core.add_request_async(request)
+        return prompt_tokens
+
+    async def abort(self, sequences: list[Sequence]) -> None:
+        if ids := [sequence.id for sequence in sequences if self._running.pop(sequence.id, None)]:
+            with self._noticing_death():
+                await self._core.abort_requests_async(ids)
 
     def shutdown(self) -> None:
         for task in self._tasks:
             task.cancel()
-        self._core.shutdown()
+        if self._tasks:
+            self._core.shutdown()
+        else:  # still loading
+            for process in multiprocessing.active_children():
+                process.kill()
+
+    def _connect(self) -> AsyncMPClient:
+        return EngineCoreClient.make_async_mp_client(
+            vllm_config=self._config,
+            executor_class=Executor.get_class(self._config),
+            collect_stats=True,
+            renderer=self._inputs.renderer,
+        )
+
+    @contextlib.contextmanager
+    def _noticing_death(self) -> Iterator[None]:
+        """vLLM's monitor thread can learn of the core's death before `_read` does."""
+        try:
+            yield
+        except EngineDeadError as error:
+            self._fail(f"vLLM's engine core died ({error!r})")
+        if self.failure:
+            self._fail(self.failure)
 
     async def _read(self) -> None:
-        try:
-            while True:
-                self._take(await self._core.get_output_async())
-                self._on_step()
-        except Exception as error:
-            self._fail(f"vLLM's engine core died ({error!r})")
+        while True:
+            try:
+                outputs = await self._core.get_output_async()
+            except Exception as error:
+                return self._fail(f"vLLM's engine core died ({error!r})")
+            try:
+                self._take(outputs)
+                self.on_step()
+            except Exception:  # a fault of ours is no reason to reload the model
+                logger.exception("Could not handle one of vLLM's steps")
 
-    def _take(self, outputs: Any) -> None:
+    def _take(self, outputs: EngineCoreOutputs) -> None:
         self._last_heard = time.monotonic()
         tokens, decoding = 0, False
         for output in outputs.outputs:
-            sequence = self.sequences.get(output.request_id)
-            if sequence is None:
+            running = self._running.get(output.request_id)
+            if running is None:
                 continue
-            ids, first = output.new_token_ids, not sequence.generated
+            sequence, ids = running.sequence, output.new_token_ids
+            first = ids and not sequence.generated
             tokens += len(ids)
             sequence.generated += len(ids)
-            sequence.step.tokens += ids
-            if output.new_logprobs is not None:
-                _take_logprobs(sequence, output.new_logprobs)
-            if first or output.finish_reason is not None:
-                self._milestone(sequence, output, outputs.timestamp, first)
-            else:
-                decoding = True
-        self.statistics.step(outputs, tokens, decoding)
+            sequence.tokens += ids
+            try:
+                if output.new_logprobs is not None:
+                    sequence.logprobs += _logprobs(output, running.top_logprobs)
+                if (rows := output.new_prompt_logprobs_tensors) is not None:
+                    pairs = zip(
+                        rows.logprob_token_ids.tolist(), rows.logprobs.tolist(), strict=True
+                    )
+                    sequence.prompt_logprobs += pairs
+                if first:
+                    self._first_output(running, output, outputs.timestamp)
+                if output.finish_reason is not None:
+                    self._last_output(running, output, outputs.timestamp)
+                elif not first:
+                    decoding = True
+            except Exception:  # it ends this request, and no other in the step
+                logger.exception("Could not handle vLLM's output for %s", sequence.id)
+                sequence.listener.failed(ApiError(500, "The engine could not finish this request."))
+        self._statistics.step(outputs, tokens, decoding)
 
-    def _milestone(self, sequence: Sequence, output: Any, timestamp: float, first: bool) -> None:
-        step = sequence.step
-        if first and output.new_token_ids:
-            prefill = output.prefill_stats
-            step.cached_tokens = sequence.cached_tokens = (
-                prefill.num_cached_tokens if prefill else 0
-            )
-            self.statistics.first_output(output, timestamp, sequence.stats)
-        if output.finish_reason is not None:
-            del self.sequences[sequence.id]
-            step.end, step.finish = True, _FINISHES.get(output.finish_reason)
-            if step.finish:
-                self.statistics.last_output(output, timestamp, sequence)
-            elif output.mm_cache_miss_hashes:  # sent again, the images will be processed again
-                self._inputs.renderer.queue_mm_cache_invalidations(output.mm_cache_miss_hashes)
-                step.failure = Failure(503, "The engine lost an image.", code="lost")
-            else:
-                step.failure = Failure(500, "The engine could not finish this request.")
-        sequence.on_milestone(sequence)
+    def _first_output(self, running: Running, output: EngineCoreOutput, timestamp: float) -> None:
+        prefill = output.prefill_stats
+        running.cached_tokens = prefill.num_cached_tokens if prefill else 0
+        waits = _waits(output, timestamp)
+        running.sequence.listener.first_token(running.sequence, running.cached_tokens, waits)
+        self._statistics.first_output(output, timestamp, running.stats)
+
+    def _last_output(self, running: Running, output: EngineCoreOutput, timestamp: float) -> None:
+        sequence = self._running.pop(output.request_id).sequence
+        if reason := _FINISH_REASONS.get(output.finish_reason):
+            sequence.listener.finished(sequence, reason)
+            self._statistics.last_output(output, timestamp, running)
+        elif output.mm_cache_miss_hashes:  # the next attempt then processes the images again
+            self._inputs.renderer.queue_mm_cache_invalidations(output.mm_cache_miss_hashes)
+            sequence.listener.interrupted(Outcome.IMAGE_EVICTED)
+        else:
+            sequence.listener.failed(ApiError(500, "The engine could not finish this request."))
 
     async def _watch(self) -> None:
-        """A busy core reports every step, even in a long prefill. An idle one is asked."""
-        period = min(2.0, self._stall_timeout_s / 4)
+        """Detects a stalled core. A busy one reports every step, even in a long prefill, and an
+        idle one is asked."""
         while not self.failure:
-            await asyncio.sleep(period)
-            silence = time.monotonic() - self._last_heard
-            if silence > self._stall_timeout_s:
-                self._fail(f"vLLM's engine core has been silent for {silence:.0f} s")
-                self._kill_core()
-            elif silence > period and not self.sequences:
+            timeout_s = self._settings.stall_timeout_s
+            period_s = min(2.0, timeout_s / 4)
+            await asyncio.sleep(period_s)
+            silence_s = time.monotonic() - self._last_heard
+            if silence_s > timeout_s:
+                self._fail(f"vLLM's engine core has been silent for {silence_s:.0f} s")
+                for pid in core_process_ids(self._core):
+                    with contextlib.suppress(psutil.Error):
+                        psutil.Process(pid).kill()
+            elif silence_s > period_s and not self._running:
                 with contextlib.suppress(Exception):
-                    await asyncio.wait_for(self._core.call_utility_async("is_sleeping"), period)
+                    await asyncio.wait_for(self._core.call_utility_async("is_sleeping"), period_s)
                     self._last_heard = time.monotonic()
-
-    def _kill_core(self) -> None:
-        for process in self._core.resources.engine_manager.processes:
-            with contextlib.suppress(psutil.Error):
-                psutil.Process(process.pid).kill()
 
     def _fail(self, reason: str) -> None:
         if not self.failure:
             self.failure = reason
-            logger.error("%s; %d requests will resume elsewhere", reason, len(self.sequences))
-        while self.sequences:
-            _, sequence = self.sequences.popitem()
-            sequence.step.end = True
-            sequence.step.failure = Failure(503, "The engine was lost.", code="lost")
-            sequence.on_milestone(sequence)
+            logger.error("%s; %d requests will resume elsewhere", reason, len(self._running))
+        while self._running:
+            self._running.popitem()[1].sequence.listener.interrupted(Outcome.CORE_DIED)
 
 
-def _take_logprobs(sequence: Sequence, rows: Any) -> None:
-    width = sequence.top_logprobs + 1  # vLLM pads rows to the batch's widest
+def _waits(output: EngineCoreOutput, first_token_at: float) -> dict[Wait, float]:
+    """A request with a grammar is queued twice: on arrival, and when its grammar is ready."""
+    events = output.events or ()
+    queued = [event.timestamp for event in events if event.type == EngineCoreEventType.QUEUED]
+    scheduled = [event.timestamp for event in events if event.type == EngineCoreEventType.SCHEDULED]
+    if not (queued and scheduled):
+        return {}
+    return {
+        Wait.GRAMMAR: queued[-1] - queued[0],
+        Wait.QUEUE: max(0.0, scheduled[0] - queued[-1]),
+        Wait.PREFILL: max(0.0, first_token_at - scheduled[0]),
+    }
+
+
+def _logprobs(output: EngineCoreOutput, top: int) -> list[stream.TokenLogprobs]:
+    rows, width = output.new_logprobs, top + 1  # vLLM pads the rows to the batch's widest
     ids, values = rows.logprob_token_ids[:, :width].tolist(), rows.logprobs[:, :width].tolist()
-    sequence.step.logprobs = (sequence.step.logprobs or []) + list(zip(ids, values, strict=True))
+    return list(zip(ids, values, strict=True))

@@ -1,84 +1,85 @@
-"""A generation as a request for vLLM's engine core."""
+"""Turning one choice of a generation into a request for vLLM's engine core."""
 
 import asyncio
 import time
-from hashlib import blake2b
-from typing import Any
 
 import msgspec
 import numpy as np
+from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.renderers import renderer_from_config
-from vllm.sampling_params import SamplingParams
+from vllm.sampling_params import RepetitionDetectionParams, SamplingParams
+from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 
 from app.config.settings import Settings
+from app.engine.core import Sequence
 from app.engine.vllm.grammar import attach_grammar
-from app.engine.vllm.images import multimodal_input, repeat_pads
+from app.engine.vllm.images import multimodal_input
 from app.kimi.vocabulary import load_vocabulary
+from app.protocol.conversation import Sampling
 from app.protocol.errors import ApiError, invalid, too_long
-from app.protocol.messages import Generation
+from app.protocol.messages import Choice, Generation
 
 
 class Inputs:
-    def __init__(self, settings: Settings, config: Any) -> None:
+    def __init__(self, settings: Settings, config: VllmConfig) -> None:
         self._model = config.model_config
-        self._replaying = settings.worker == "replay"
+        self._orders_queue = config.scheduler_config.policy == "priority"
         self.renderer = renderer_from_config(config)
         self._processor = InputProcessor(config, self.renderer)
         vocabulary = load_vocabulary(settings.vocabulary_source, settings.model_family)
         self._stop_ids = vocabulary.stop_ids(settings.model_family.format)
         self._pad = vocabulary.control.get("<|media_pad|>", -1)
-        # vLLM's image cache is mirrored in the core, so images must get there in the order that
-        # they were processed in.
+        # vLLM's image cache is mirrored in the core, so images must get there in the order in
+        # which they were processed.
         self.image_lock = asyncio.Lock()
 
-    async def request(self, request_id: str, generation: Generation) -> Any:
-        prompt = np.frombuffer(generation.prompt, dtype=np.int32)
-        written = np.array(generation.written, dtype=np.int32)
-        self._room(len(prompt) + sum(count - 1 for count in generation.image_tokens))
-        salt = generation.salt
-        # vLLM checks a list of ids one by one. Ours come from the vocabulary, so it gets a
-        # stand-in, and the core gets the array.
+    async def request(
+        self, sequence: Sequence, generation: Generation, order: int
+    ) -> EngineCoreRequest:
+        prompt, choice = np.frombuffer(generation.prompt, dtype=np.int32), sequence.choice
+        # vLLM checks a list of ids one by one. The Renderer has checked ours, so vLLM validates a
+        # placeholder, and the core gets the array.
         source = {"type": "token", "prompt_token_ids": [0]}
-        if generation.images and self._replaying:
-            prompt = repeat_pads(prompt, self._pad, generation.image_tokens)[0]
-            salt += blake2b(b"".join(generation.images)).hexdigest()
-        elif generation.images:
-            if (
-                not self._model.is_multimodal_model
-                or self._model.multimodal_config.language_model_only
-            ):
+        if generation.images:
+            model = self._model
+            if not model.is_multimodal_model or model.multimodal_config.language_model_only:
                 raise invalid("messages", "this server runs the model without its vision encoder")
             source = await multimodal_input(self.renderer, generation, prompt, self._pad)
             prompt = np.array(source["prompt_token_ids"], dtype=np.int32)
+        if len(prompt) >= self._model.max_model_len:
+            raise too_long(len(prompt), self._model.max_model_len)
         try:
-            parameters = self._parameters(generation, self._room(len(prompt)))
+            room = self._model.max_model_len - len(prompt)
+            parameters = self._parameters(generation.sampling, choice, room)
             request = self._processor.process_inputs(
-                request_id, source, parameters, ("generate",), arrival_time=time.time()
+                sequence.id, source, parameters, ("generate",), arrival_time=time.time()
             )
         except (ValueError, VLLMValidationError) as error:
             raise ApiError(400, str(error), getattr(error, "parameter", None)) from None
-        request.prompt_token_ids = np.concatenate((prompt, written))
-        request.external_req_id, request.cache_salt = request_id, salt or None
+        request.prompt_token_ids = np.concatenate((prompt, np.array(choice.generated, np.int32)))
+        request.external_req_id, request.cache_salt = sequence.id, generation.salt or None
+        request.priority = order if self._orders_queue else 0
         if generation.grammar:
-            attach_grammar(request, generation.grammar, generation.written)
+            attach_grammar(request, generation.grammar, choice.generated)
         return request
 
-    def _room(self, prompt_tokens: int) -> int:
-        context = self._model.max_model_len
-        if prompt_tokens >= context:
-            raise too_long(prompt_tokens, context)
-        return context - prompt_tokens
-
-    def _parameters(self, generation: Generation, room: int) -> SamplingParams:
-        sampling = msgspec.structs.asdict(generation.sampling)
-        sampling["max_tokens"] = min(sampling["max_tokens"] or room, room) - len(generation.written)
-        replay = {"script": generation.script, "written": generation.written}
+    def _parameters(self, sampling: Sampling, choice: Choice, room: int) -> SamplingParams:
+        given = {k: v for k, v in msgspec.structs.asdict(sampling).items() if v is not None}
+        max_tokens = min(given.get("max_tokens", room), room)
+        min_tokens = min(given.get("min_tokens", 0), max_tokens)
+        done = len(choice.generated)
+        given |= {"max_tokens": max_tokens - done, "min_tokens": max(0, min_tokens - done)}
+        if done:  # the lost Engine has sent them
+            given.pop("prompt_logprobs", None)
+        if detection := given.pop("repetition_detection", None):
+            given["repetition_detection"] = RepetitionDetectionParams(**detection)
+        if choice.worker_args:
+            given["extra_args"] = choice.worker_args | {"written": choice.generated}
         return SamplingParams(
-            **{name: value for name, value in sampling.items() if value is not None},
-            stop_token_ids=list(self._stop_ids),
+            **given | {"seed": choice.seed},
+            stop_token_ids=[] if given.get("ignore_eos") else list(self._stop_ids),
             detokenize=False,
             skip_clone=True,
-            extra_args=replay if self._replaying else None,
         )

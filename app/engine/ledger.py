@@ -1,0 +1,186 @@
+"""Admission by conversation: who holds a place in the KV cache, and who gets the next one.
+
+An agent resends its whole history at every turn. Once more conversations are active than the
+cache holds, each is evicted just before its next turn, and every turn is a full prefill. So a
+conversation that would evict live ones waits. This does no I/O; docs/architecture.md explains it.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from app.engine.footprint import Footprint, FootprintSet
+from app.protocol.messages import EngineRequest
+
+FILL = 0.85  # new conversations fill the cache this far; the rest is for live ones to grow into
+HOLD_AFTER_CALL_S = 120.0  # how long a place is kept for the next turn
+HOLD_AFTER_ANSWER_S = 30.0
+RESERVE_AFTER_S = 30.0  # after waiting this long, a request is passed only by small ones
+ROTATE_AFTER_S = 300.0  # after this long, old conversations give up their places for it
+MIN_TENURE_S = 1_800.0  # a conversation is old after this long
+KEEP_TURN_S = 600.0  # how long a request that was sent away keeps its turn for a retry
+MAX_SMALL_TOKENS = 4_096
+MAX_CHUNK_TOKENS = 1_024
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One turn of a conversation, from its arrival until the next turn takes over its place."""
+
+    turn: int
+    previous_turn: int
+    caller: str
+    priority: int
+    footprint: Footprint
+    since: float  # when it began to wait; once admitted, when the conversation got its place
+    expires: float = math.inf  # when a waiter stops blocking others, or an idle place is freed
+    continued: bool = False  # the conversation has had a turn here before
+    keeps_place: bool = True  # false for a small request that was let past the queue
+
+
+@dataclass(frozen=True)
+class Census:
+    live: int
+    waiting: int
+    usage: float  # the share of the cache that live conversations hold
+    demand: float  # the same, if the waiting ones were admitted too
+
+
+class Ledger:
+    def __init__(self, cache_tokens: int) -> None:
+        self._capacity = cache_tokens
+        self._chunk_tokens = max(16, min(MAX_CHUNK_TOKENS, cache_tokens // 512))
+        self._small_tokens = min(MAX_SMALL_TOKENS, cache_tokens // 50)
+        self._held = FootprintSet(self._chunk_tokens)  # by the running and the idle tickets
+        self._places: Counter[str] = Counter()  # those tickets, by caller
+        self._idle: dict[int, Ticket] = {}  # between turns, by `turn`; the longest idle first
+        self._waiting: list[Ticket] = []
+        self._sent_away: dict[int, Ticket] = {}  # by `turn`: they keep their turn for a retry
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def arrive(self, request: EngineRequest, now: float) -> Ticket:
+        affinity = request.affinity
+        earlier = self._sent_away.get(affinity.this_turn)
+        return Ticket(
+            turn=affinity.this_turn,
+            previous_turn=affinity.previous_turn,
+            caller=request.context.caller.name,
+            priority=request.priority,
+            footprint=Footprint.of(request.generation, self._chunk_tokens),
+            since=earlier.since if earlier else now,
+        )
+
+    def try_admit(self, ticket: Ticket, now: float, force: bool = False) -> bool:
+        """Admits a live conversation's next turn, or a request that harms nobody."""
+        self._expire(now)
+        previous = self._idle.get(ticket.previous_turn) or self._idle.get(ticket.turn)
+        if previous:
+            self._free(previous)
+            ticket.continued = True
+        elif not (force or self._may_enter(ticket, self._queue(now), now)):
+            if self._held.missing(ticket.footprint) > self._small_tokens:
+                return False
+            ticket.keeps_place = False
+        self._admit(ticket, since=previous.since if previous else now)
+        return True
+
+    def wait(self, ticket: Ticket) -> None:
+        self._sent_away.pop(ticket.turn, None)
+        self._waiting.append(ticket)
+
+    def stop_waiting(self, ticket: Ticket, hold_until: float) -> None:
+        """Later arrivals stay behind it until `hold_until`, in case a retry is on its way."""
+        self._waiting.remove(ticket)
+        ticket.expires = hold_until
+        self._sent_away[ticket.turn] = ticket
+
+    def admit_waiting(self, now: float) -> list[Ticket]:
+        """Admits the waiting tickets for which there is now room."""
+        self._expire(now)
+        admitted: list[Ticket] = []
+        while True:
+            queue = self._queue(now)
+            present = (ticket for ticket in queue if ticket.expires == math.inf)
+            ticket = next((t for t in present if self._may_enter(t, queue, now)), None)
+            if ticket is None:
+                return admitted
+            self._waiting.remove(ticket)
+            self._admit(ticket, since=now)
+            admitted.append(ticket)
+
+    def finish(self, ticket: Ticket, output_tokens: int, called_tool: bool, now: float) -> None:
+        """Ends a turn. Its place is kept if another is likely, and nobody has a better claim."""
+        keeps_place = ticket.keeps_place and not self._must_yield(ticket, now)
+        self._free(ticket)
+        if keeps_place and (called_tool or ticket.continued):
+            if twin := self._idle.get(ticket.turn):
+                self._free(twin)
+            ticket.footprint.private_tokens += output_tokens
+            ticket.expires = now + (HOLD_AFTER_CALL_S if called_tool else HOLD_AFTER_ANSWER_S)
+            self._hold(ticket)
+            self._idle[ticket.turn] = ticket
+
+    def census(self, now: float) -> Census:
+        self._expire(now)
+        queue = self._queue(now)
+        wanted = sum(self._held.missing(ticket.footprint) for ticket in queue)
+        return Census(
+            live=self._places.total(),
+            waiting=len(queue),
+            usage=self._held.tokens / self._capacity,
+            demand=(self._held.tokens + wanted) / self._capacity,
+        )
+
+    def _queue(self, now: float) -> list[Ticket]:
+        """By priority; then callers with fewer places first; then in order of arrival."""
+        expected = [ticket for ticket in self._sent_away.values() if ticket.expires > now]
+        return sorted(
+            self._waiting + expected, key=lambda t: (-t.priority, self._places[t.caller], t.since)
+        )
+
+    def _may_enter(self, ticket: Ticket, queue: list[Ticket], now: float) -> bool:
+        head = queue[0] if queue else ticket
+        passes_head = (
+            head.turn == ticket.turn
+            or ticket.priority > head.priority
+            or (ticket.priority == head.priority and now - head.since < RESERVE_AFTER_S)
+        )
+        fits = self._held.tokens + self._held.missing(ticket.footprint) <= FILL * self._capacity
+        return passes_head and (fits or not self._places)
+
+    def _must_yield(self, ticket: Ticket, now: float) -> bool:
+        if not (queue := self._queue(now)):
+            return False
+        head = queue[0]
+        if head.priority != ticket.priority:
+            return head.priority > ticket.priority
+        if self._places[ticket.caller] > self._places[head.caller] + 1:
+            return True
+        return now - head.since > ROTATE_AFTER_S and now - ticket.since > MIN_TENURE_S
+
+    def _admit(self, ticket: Ticket, since: float) -> None:
+        self._sent_away.pop(ticket.turn, None)
+        ticket.since = since
+        self._hold(ticket)
+        # Live conversations have outgrown the cache. vLLM evicts the least recently used.
+        while self._held.tokens > self._capacity and self._idle:
+            self._free(next(iter(self._idle.values())))
+
+    def _hold(self, ticket: Ticket) -> None:
+        self._held.add(ticket.footprint)
+        self._places[ticket.caller] += 1
+
+    def _free(self, ticket: Ticket) -> None:
+        self._held.remove(ticket.footprint)
+        self._places -= Counter([ticket.caller])
+        if self._idle.get(ticket.turn) is ticket:
+            del self._idle[ticket.turn]
+
+    def _expire(self, now: float) -> None:
+        for ticket in [ticket for ticket in self._idle.values() if ticket.expires <= now]:
+            self._free(ticket)
+        for turn in [k for k, t in self._sent_away.items() if t.expires + KEEP_TURN_S <= now]:
+            del self._sent_away[turn]

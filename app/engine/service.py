@@ -1,0 +1,123 @@
+"""The Engine's work, over any `EngineCore`."""
+
+import asyncio
+from functools import partial
+
+from app.config.settings import Settings
+from app.engine import metrics as engine_metrics
+from app.engine.admission import ConversationQueue
+from app.engine.core import EngineCore
+from app.engine.fairness import FairShare
+from app.engine.turn import Turn
+from app.protocol.errors import too_long
+from app.protocol.messages import EngineInfo, EngineRequest
+from app.protocol.stream import Address, Interrupted, Outcome, Waiting
+from app.scaling import PRESSURE, pressure
+from app.standin import seam
+from app.transport.outbox import Outbox, Sender
+from app.transport.picker import Route
+from app.util import metrics, process, tracing
+
+
+class EngineService:
+    def __init__(self, settings: Settings, core: EngineCore) -> None:
+        self._settings, self._core = settings, core
+        self._shares = FairShare()
+        self._conversations = ConversationQueue(core.info.cache_tokens, seam.time_speed(settings))
+        self._outbox = Outbox()
+        self._turns: set[Turn] = set()
+        self._flush_timer: asyncio.TimerHandle | None = None
+
+    async def generate(self, request: EngineRequest, address: Address, route: Route) -> Outcome:
+        """Streams the request's tokens to `address`."""
+        with tracing.span("Engine", request.context.traceparent):
+            return await self._outbox.serve(address, partial(self._admit_and_run, request))
+
+    async def describe(self, route: Route) -> EngineInfo | None:
+        """None if the engine core is dead."""
+        return None if self._core.failure else self._core.info
+
+    async def ready(self, route: Route) -> None:
+        """Readiness probe: any reply means that the replica is up."""
+
+    async def reconfigure(self, changes: dict[str, object]) -> None:
+        """Serve calls this with the settings that can change without reloading the model."""
+        for key, value in changes.items():
+            setattr(self._settings, key, value)
+
+    def check_health(self) -> None:
+        metrics.open_requests().set(len(self._turns), {"stage": "Engine"})
+        engine_metrics.report(self._core.load.waiting, self._conversations.census())
+        if self._core.failure:
+            raise RuntimeError(self._core.failure)
+
+    def record_autoscaling_stats(self) -> dict[str, float]:
+        load = self._core.load
+        return {
+            PRESSURE: pressure(
+                running=load.running,
+                waiting=load.waiting,
+                max_running=self._settings.max_running_requests,
+                cache_usage=load.kv_cache_usage,
+                conversation_demand=self._conversations.census().demand,
+            )
+        }
+
+    def step_done(self) -> None:
+        """First and last tokens are sent at once. The others are merged for an interval."""
+        if not self._interval_s:
+            self._flush()
+        elif self._flush_timer is None:
+            self._flush_timer = asyncio.get_running_loop().call_later(self._interval_s, self._flush)
+
+    @property
+    def _interval_s(self) -> float:
+        return self._settings.stream_interval_ms / 1000
+
+    async def _admit_and_run(self, request: EngineRequest, parser: Sender) -> None:
+        def refuse(outcome: Outcome) -> None:
+            parser.send(Interrupted(parser.stream, outcome))
+
+        settings, caller, generation = (
+            self._settings,
+            request.context.caller.name,
+            request.generation,
+        )
+        if generation.prompt_tokens >= self._core.info.context_length:
+            raise too_long(generation.prompt_tokens, self._core.info.context_length)
+        if self._core.failure:
+            return refuse(Outcome.UNAVAILABLE)
+        capacity = settings.max_running_requests + settings.max_waiting_requests
+        if not (request.resumed or self._shares.has_room(caller, request.priority, capacity)):
+            return refuse(Outcome.FULL)
+        place = await self._conversations.enter(
+            request,
+            force=request.resumed or not settings.admit_by_conversation,
+            on_wait=lambda: parser.send(Waiting(parser.stream)),
+        )
+        if isinstance(place, Outcome):
+            return refuse(place)
+        with self._shares.hold(caller, request.priority, len(generation.choices)) as order:
+            turn = Turn(request, parser, partial(self._shares.started, order))
+            try:
+                await self._run(request, turn, order)
+            finally:
+                self._turns.discard(turn)
+                self._conversations.leave(place, turn.generated_tokens, turn.called_tool)
+                await self._core.abort(turn.sequences)
+                counts = turn.generated_tokens, generation.prompt_tokens
+                process.log_request(request.context.id, "Generated %d tokens after %d", *counts)
+
+    async def _run(self, request: EngineRequest, turn: Turn, order: int) -> None:
+        turn.admitted(await self._core.add(request.generation, turn.sequences, order))
+        self._turns.add(turn)
+        self.step_done()  # the next flush tells the Parser that the request is admitted
+        while unwanted := await turn.unwanted_sequences():
+            await self._core.abort(unwanted)
+
+    def _flush(self) -> None:
+        self._flush_timer = None
+        if self._turns and self._interval_s:  # keeps the interval steady, whenever the steps fall
+            self.step_done()
+        for turn in self._turns:
+            turn.flush()

@@ -1,0 +1,17 @@
+"""What travels with a request through every stage."""
+
+from msgspec import Struct
+
+
+class Caller(Struct, frozen=True):
+    """Whose API key the request carried."""
+
+    name: str = "anonymous"
+    cache_salt: str = ""  # callers with different salts share no cached prompts
+    priority: int = 0  # higher goes first
+
+
+class RequestContext(Struct, frozen=True):
+    id: str
+    caller: Caller = Caller()
+    traceparent: str = ""  # W3C trace context of the Ingress's span; empty when tracing is off

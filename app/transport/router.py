@@ -1,0 +1,35 @@
+"""The Serve request router that applies `Picker`."""
+
+from typing import Any
+
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+
+from app.transport.picker import Picker, Route
+
+# Serve asks a replica for its queue length when it has no recent one, and doubles its 0.1 s of
+# patience at each try. Four tries keep a brief pause from costing a conversation its cache.
+PROBES_PER_CHOICE = 4
+
+
+class AffinityRouter(RequestRouter):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._picker = Picker()
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        """Offers Serve a single replica, so that the route knows where the call is before it
+        returns. Serve asks again if that replica does not answer."""
+        if pending_request is None:
+            return [candidate_replicas]
+        pending_request.routing_context.should_backoff = True
+        replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+        loads = {
+            name: self.replica_queue_len_cache.get(replica.replica_id) or 0
+            for name, replica in replicas.items()
+        }
+        choice = self._picker.pick(loads, pending_request.kwargs.get("route") or Route())
+        return [[replicas[choice]]] * PROBES_PER_CHOICE if choice else []
