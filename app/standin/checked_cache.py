@@ -2,6 +2,8 @@
 the tokens up to its end. Every cache hit is compared with the request's own digests, so a block
 that was evicted, reused or restored to the wrong place is noticed."""
 
+from zlib import crc32
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -42,5 +44,5 @@ class CheckedCache:
         digests, size = request.digests, self._block_tokens
         for start in range(len(digests) * size, blocks * size, size):
             previous = digests[-1] if digests else 0
-            digests.append(hash((previous, tuple(request.tokens[start : start + size]))))
+            digests.append(crc32(request.tokens[start : start + size], previous))
         return digests

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
 from vllm.sampling_params import SamplingParams
+from vllm.v1.outputs import LogprobsTensors
 
 from app.standin.request import Logprobs, Request, Scheduled
 from app.standin.script import allowed_tokens
@@ -34,6 +35,7 @@ class SmallModelWorker(CpuWorker):
         self._cache = torch.empty(shape)  # pages are touched only as blocks are used
         self._spans: list[tuple[torch.Tensor, int]] = []  # each request's slots and new tokens
         self._logits: dict[str, torch.Tensor] = {}
+        self._prompt_scores: dict[str, list[LogprobsTensors]] = {}  # one for each chunk
 
     @torch.inference_mode()
     def forward(self, batch: list[Scheduled]) -> None:
@@ -48,14 +50,36 @@ class SmallModelWorker(CpuWorker):
             positions += range(request.computed, end)
             slots = torch.tensor(request.blocks)[:, None] * size + torch.arange(size)
             self._spans.append((slots.flatten()[:end], count))
-        last_tokens = torch.tensor([scheduled.tokens for scheduled in batch]).cumsum(0) - 1
-        logits = self._model(
-            torch.tensor([ids]),
-            position_ids=torch.tensor([positions]),
-            use_cache=False,
-            logits_to_keep=last_tokens,
-        ).logits[0]
-        self._logits = {s.request.id: row for s, row in zip(batch, logits, strict=True)}
+        hidden = self._model.model(
+            torch.tensor([ids]), position_ids=torch.tensor([positions]), use_cache=False
+        ).last_hidden_state[0]
+        chunks = hidden.split([scheduled.tokens for scheduled in batch])
+        logits = self._model.lm_head(torch.stack([chunk[-1] for chunk in chunks]))
+        self._logits = {}
+        for scheduled, chunk, row in zip(batch, chunks, logits, strict=True):
+            request = scheduled.request
+            self._logits[request.id] = row
+            is_prefill = len(request.tokens) == request.prompt_length
+            if is_prefill and (top := request.parameters.prompt_logprobs) is not None:
+                self._score_prompt(request, chunk, top)
+
+    def _score_prompt(self, request: Request, hidden: torch.Tensor, top: int) -> None:
+        following = request.tokens[request.computed + 1 :][: len(hidden)]
+        targets = torch.tensor(following.tolist(), dtype=torch.long)[:, None]
+        logprobs = self._model.lm_head(hidden[: len(targets)]).log_softmax(-1)
+        ids = torch.cat([targets, logprobs.topk(top).indices], dim=1)
+        values = logprobs.gather(1, ids)
+        ranks = (logprobs >= values[:, :1]).sum(1)
+        chunks = self._prompt_scores.setdefault(request.id, [])
+        chunks.append(LogprobsTensors(ids.int(), values, ranks.int()))
+
+    def prompt_logprobs(self, request: Request, top: int) -> LogprobsTensors:
+        chunks = self._prompt_scores.pop(request.id)
+        return LogprobsTensors(*(torch.cat([chunk[i] for chunk in chunks]) for i in range(3)))
+
+    def forget(self, request_id: str) -> None:
+        super().forget(request_id)
+        self._prompt_scores.pop(request_id, None)
 
     def _attend(
         self,
@@ -90,6 +114,8 @@ class SmallModelWorker(CpuWorker):
         logits = _penalised(raw, request)
         if masks is not None:
             logits[~torch.from_numpy(allowed_tokens(masks[0])[: len(logits)])] = -torch.inf
+        if len(request.tokens) - request.prompt_length < parameters.min_tokens:
+            logits[list(parameters.all_stop_token_ids)] = -torch.inf
         token = _sample(logits, parameters, len(request.tokens))
         request.tokens.append(token)
         if parameters.logprobs is None:
@@ -104,9 +130,9 @@ def _penalised(raw: torch.Tensor, request: Request) -> torch.Tensor:
     for token, bias in (parameters.logit_bias or {}).items():
         logits[token] += bias
     if (penalty := parameters.repetition_penalty) != 1:
-        seen = torch.tensor(request.tokens).unique()
+        seen = torch.tensor(request.tokens.tolist()).unique()
         logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-    output = torch.tensor(request.tokens[request.prompt_length :], dtype=torch.long)
+    output = torch.tensor(request.tokens[request.prompt_length :].tolist(), dtype=torch.long)
     counts = output.bincount(minlength=len(logits))
     return (
         logits - parameters.frequency_penalty * counts - parameters.presence_penalty * (counts > 0)

@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized
@@ -15,6 +16,7 @@ from vllm.v1.outputs import (
     AsyncModelRunnerOutput,
     DraftTokenIds,
     KVConnectorOutput,
+    LogprobsTensors,
     ModelRunnerOutput,
 )
 from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR, KVConnector, get_kv_connector
@@ -26,7 +28,7 @@ from app.kimi.vocabulary import load_vocabulary
 from app.standin.checked_cache import CheckedCache
 from app.standin.clock import GpuClock, sleep_until
 from app.standin.drafts import Drafter, Proposal
-from app.standin.request import Logprobs, Scheduled
+from app.standin.request import Logprobs, Request, Scheduled
 from app.standin.script import Player, Script
 from app.standin.worker import LAYER, CpuWorker, Masks
 
@@ -163,6 +165,12 @@ class ReplayWorker(CpuWorker):
             playing.proposal = self._drafter.propose(playing.script, step.drafts)
         top = request.parameters.logprobs
         return [] if top is None else [_certain(token, top) for token in request.tokens[known:]]
+
+    def prompt_logprobs(self, request: Request, top: int) -> LogprobsTensors:
+        rows = [_certain(token, top) for token in request.tokens[1:]]
+        table = torch.tensor(rows, dtype=torch.float32).reshape(-1, top + 1, 2)
+        ranks = torch.ones(len(rows), dtype=torch.int32)
+        return LogprobsTensors(table[..., 0].int(), table[..., 1].contiguous(), ranks)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput:
         batch = self._batches.popleft()

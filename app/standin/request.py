@@ -1,5 +1,6 @@
 """A stand-in worker's record of a running request."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ Logprobs = list[tuple[int, float]]  # for one position; the sampled token comes 
 class Request:
     id: str
     parameters: "SamplingParams"
-    tokens: list[int]  # the prompt, then the output
+    tokens: "array[int]"  # the prompt, then the output; a list of a long prompt is slow to build
     prompt_length: int
     blocks: list[int]
     computed: int  # how many of `tokens` are in the KV cache

@@ -3,6 +3,7 @@
 import json
 import os
 from array import array
+from itertools import takewhile
 from pathlib import Path
 from random import Random
 
@@ -54,7 +55,8 @@ class Player:
     def __init__(self, family: Family, vocabulary: Vocabulary) -> None:
         self._family, self._vocabulary = family, vocabulary
         self._first_control = vocabulary.pieces.index(None)
-        self.stop = vocabulary.stop_ids(family.format)[0]
+        self._stop_ids = vocabulary.stop_ids(family.format)
+        self.stop = self._stop_ids[0]
         markers = [vocabulary.control[m] for m in _CLOSING_MARKERS if m in vocabulary.control]
         self._closers = [self.stop, *markers, *(vocabulary.encode(c)[0] for c in _CLOSING_TEXT)]
         self._visible = np.array([not p or not p.isspace() for p in vocabulary.pieces])
@@ -81,16 +83,18 @@ class Player:
 
     def _tokens(self, request: Request, start: int, written: int) -> list[int]:
         parameters = request.parameters
-        tail = self._vocabulary.decode(request.tokens[max(0, start - TAIL_TOKENS) : start])
+        tail = self._vocabulary.decode(request.tokens[max(0, start - TAIL_TOKENS) : start].tolist())
         if directive := find_directive(tail):
             return self._directed(directive, tail)
         if given := (parameters.extra_args or {}).get("script"):
             tokens = array("i", given).tolist()
         else:
             tokens = self._default
-        if parameters.ignore_eos:
-            return tokens + self._filler(parameters.max_tokens + written - len(tokens))
-        return tokens
+        at_least = parameters.max_tokens if parameters.ignore_eos else parameters.min_tokens
+        if not at_least:
+            return tokens
+        body = list(takewhile(lambda token: token not in self._stop_ids, tokens))
+        return body + self._filler(at_least + written - len(body))
 
     def _directed(self, directive: Directive, prompt_tail: str) -> list[int]:
         family = self._family

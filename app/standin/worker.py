@@ -1,5 +1,6 @@
 """What the two stand-in workers share: vLLM's worker interface, and tracking the requests."""
 
+from array import array
 from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
@@ -11,7 +12,13 @@ from numpy.typing import NDArray
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
-from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, LogprobsLists, ModelRunnerOutput
+from vllm.v1.outputs import (
+    AsyncModelRunnerOutput,
+    DraftTokenIds,
+    LogprobsLists,
+    LogprobsTensors,
+    ModelRunnerOutput,
+)
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from app.config.model import OUR_KEY
@@ -32,6 +39,10 @@ class CpuWorker(WorkerBase):
 
     def sample(self, scheduled: Scheduled, masks: Masks | None) -> list[Logprobs]:
         """Appends at least one token to the request. Returns the logprobs of each, if asked."""
+        raise NotImplementedError
+
+    def prompt_logprobs(self, request: Request, top: int) -> LogprobsTensors:
+        """A row for each prompt token after the first: that token, then the `top` likeliest."""
         raise NotImplementedError
 
     def forget(self, request_id: str) -> None:
@@ -95,16 +106,19 @@ class CpuWorker(WorkerBase):
             rows = self.vllm_config.num_speculative_tokens + 1
             for index, request_id in enumerate(grammar_output.structured_output_request_ids):
                 masks[request_id] = grammar_output.grammar_bitmask[index * rows :][:rows]
-        sampled, logprobs = [], []
+        sampled, logprobs, prompts = [], [], {}
         for scheduled in batch:
             request, known = scheduled.request, len(scheduled.request.tokens)
-            samples = scheduled.samples
+            samples, top = scheduled.samples, request.parameters.prompt_logprobs
+            if top is not None and samples and known == request.prompt_length:
+                prompts[request.id] = self.prompt_logprobs(request, top)
             logprobs.append(self.sample(scheduled, masks.get(request.id)) if samples else [])
-            sampled.append(request.tokens[known:])
+            sampled.append(request.tokens[known:].tolist())
         return ModelRunnerOutput(
             req_ids=[scheduled.request.id for scheduled in batch],
             sampled_token_ids=sampled,
             logprobs=_logprob_table(logprobs),
+            prompt_logprobs_dict=prompts,
         )
 
     def _update_requests(self, step: SchedulerOutput) -> list[Scheduled]:
@@ -115,7 +129,7 @@ class CpuWorker(WorkerBase):
             requests[new.req_id] = Request(
                 id=new.req_id,
                 parameters=new.sampling_params,
-                tokens=list(new.prefill_token_ids),
+                tokens=array("i", np.asarray(new.prefill_token_ids, np.int32).tobytes()),
                 prompt_length=new.prompt_len,
                 blocks=list(new.block_ids[0]),
                 computed=new.num_computed_tokens,
