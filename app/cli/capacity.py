@@ -1,61 +1,132 @@
-"""What Kimi needs of its hardware. These are estimates from published figures."""
+"""What `check` says of a layout: whether it can run, and how many agents its cache holds."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from app.config.settings import Settings
+from app.config.hardware import GIB, Layout, offload_bytes
+from app.config.hardware import MODELS as MODELS
 from app.protocol.errors import ConfigError
 
-GIB = 1 << 30
-# Activations, CUDA graphs and communication buffers. With it, the estimate for K2 Thinking on
-# 8 H200 GPUs gives the 715,072 tokens of cache in vLLM's published run.
-OVERHEAD_GIB = 10.3
-GPU_MEMORY_GIB = {
-    "A100": 79.2, "H100": 79.6, "H800": 79.6, "H20": 95.0, "H200": 140.4, "B200": 179.0,
-    "GB200": 185.0, "B300": 268.0, "GB300": 277.0, "MI300X": 192.0,
-}  # fmt: skip
+AGENT_TOKENS = 100_000  # the mean context of real coding agents; docs/sizing.md has the source
+CACHE_FILL = 0.85  # contexts grow, and a cache that overflows evicts every conversation in turn
+HOST_MEMORY_GIB = 700  # what a published K3 deployment gives each GPU node
+SHARED_MEMORY_GIB = 64
+SUGGESTED_OFFLOAD_GIB = 1_000
+MAX_PIPELINE_STAGES = 64
+
+
+def layout_faults(layout: Layout, gpus_per_node: int) -> Iterator[str]:
+    """What vLLM would refuse, whatever the GPU."""
+    engine, model, topology = layout.engine, layout.model, layout.topology
+    tensor = topology.tensor_parallel_size
+    if not engine.get("trust_remote_code"):
+        yield "Kimi's checkpoints need their own code: set args.engine.trust_remote_code to true"
+    if model.attention_heads and model.attention_heads % tensor:
+        yield f"tensor_parallel_size must divide the {model.attention_heads} attention heads"
+    if tensor * topology.prefill_context_parallel_size % topology.decode_context_parallel_size:
+        yield "decode_context_parallel_size must divide tensor_parallel_size"
+    if tensor > gpus_per_node:
+        yield (
+            f"{tensor} tensor-parallel GPUs do not fit on one node: set tensor_parallel_size to "
+            f"{gpus_per_node} and pipeline_parallel_size to "
+            f"{math.ceil(topology.gpus / gpus_per_node)}"
+        )
+    if context_length(layout) > model.context_length:
+        yield f"the model's context is {model.context_length} tokens: lower max_model_len"
+    if engine.get("language_model_only") and "mm_encoder_tp_mode" in engine:
+        yield "set only one of mm_encoder_tp_mode and language_model_only"
+    utilization = engine.get("gpu_memory_utilization")
+    if utilization is not None and not 0 < utilization <= 1:
+        yield "gpu_memory_utilization must be above 0 and at most 1"
+
+
+def context_length(layout: Layout) -> int:
+    """-1 asks vLLM for the longest that fits."""
+    context = layout.engine.get("max_model_len") or layout.model.context_length
+    if type(context) is not int:
+        raise ConfigError("args.engine.max_model_len must be an integer")
+    return context
+
+
+def node_needs(layout: Layout, gpus_per_node: int) -> Iterator[str]:
+    topology = layout.topology
+    nodes = math.ceil(topology.gpus / gpus_per_node)
+    replicas_per_node = max(1, gpus_per_node // topology.gpus)
+    offload_gib = math.ceil(offload_bytes(layout.engine) / GIB * replicas_per_node / nodes)
+    yield (
+        f"GPUs:     {topology.gpus} per replica (tensor {topology.tensor_parallel_size} x "
+        f"pipeline {topology.pipeline_parallel_size})"
+    )
+    yield f"Nodes:    {nodes} per replica"
+    yield (
+        f"Disk:     {math.ceil(layout.weights_gb * 1.1)} GB, for {layout.weights_gb} GB of weights"
+        + (", the draft model's included" if layout.draft.weights_gb else "")
+    )
+    yield (
+        f"Memory:   {HOST_MEMORY_GIB + offload_gib:,} GiB per GPU node, "
+        f"{SHARED_MEMORY_GIB + offload_gib:,} GiB of it shared; 8 GiB per CPU node"
+    )
 
 
 @dataclass(frozen=True)
-class Model:
-    weights_gb: int
-    cache_bytes_a_token: int  # in BF16: attention layers x (512 + 64) x 2
-    context: int
-    attention_heads: int | None
+class Capacity:
+    """A layout on one type of GPU."""
 
+    layout: Layout
+    memory_gib: float
+    agent_tokens: int = AGENT_TOKENS
 
-_INT4 = Model(595, 70_272, 262_144, 64)
-MODELS = {
-    "k2": Model(1_030, 70_272, 262_144, 64),
-    "k2-thinking": _INT4,
-    "k2.5": _INT4,
-    "k2.6": _INT4,
-    "k2.7": _INT4,
-    "k3": Model(1_560, 27_648, 1_048_576, None),
-}
+    @property
+    def agents(self) -> int:
+        """How many agents one replica keeps cached between their turns."""
+        return int(self.layout.cache_tokens(self.memory_gib) * CACHE_FILL / self.agent_tokens)
 
-
-def gpu_memory_gib(gpu: str) -> float:
-    try:
-        memory = GPU_MEMORY_GIB.get(gpu.upper()) or float(gpu)
-    except ValueError:
-        memory = 0
-    if not 0 < memory < math.inf:
-        raise ConfigError(
-            f"--gpu takes one of {', '.join(GPU_MEMORY_GIB)}, or a GPU's memory in GiB"
+    def report(self) -> Iterator[str]:
+        """Raises a ConfigError with the fix if the weights or one full context do not fit."""
+        layout, free_gib = self.layout, self.layout.free_gib(self.memory_gib)
+        if free_gib <= 0:
+            raise ConfigError(self._fix_for_weights())
+        tokens, context = layout.gpu_cache_tokens(self.memory_gib), context_length(layout)
+        yield (
+            f"Cache:    about {tokens:,} tokens ({free_gib:.0f} GiB per GPU after the weights, "
+            f"at a utilization of {layout.utilization:g})"
         )
-    return memory
+        if tokens < context:
+            raise ConfigError(
+                f"one full context of {context:,} tokens does not fit in the cache. Lower "
+                "max_model_len, set kv_cache_dtype to fp8, or raise decode_context_parallel_size"
+            )
+        if host_tokens := layout.host_cache_tokens:
+            verdict = "" if host_tokens > tokens else ", which is too few to add anything"
+            yield f"Offload:  about {host_tokens:,} tokens in host memory{verdict}"
+        if context > 0:
+            yield f"Context:  {context:,} tokens fit, and {tokens - context:,} remain for others"
+        yield f"Agents:   about {self.agents} per replica, at {self.agent_tokens:,} tokens each"
+        for key, value in self._changes():
+            changed = layout.with_arguments(**{key: value})
+            agents = Capacity(changed, self.memory_gib, self.agent_tokens).agents
+            if agents > self.agents * 1.1:
+                yield f"          about {agents} with args.engine.{key}: {value}"
 
+    def _changes(self) -> Iterator[tuple[str, object]]:
+        """The settings that may raise the number of agents."""
+        engine = self.layout.engine
+        yield "decode_context_parallel_size", self.layout.topology.tensor_parallel_size
+        if not engine.get("kv_transfer_config"):
+            present = engine.get("kv_offloading_size") or 0
+            yield "kv_offloading_size", max(SUGGESTED_OFFLOAD_GIB, round(1.5 * present))
+        if engine.get("attention_backend") != "FLASH_ATTN_MLA":  # which has no fp8
+            yield "kv_cache_dtype", "fp8"
 
-def cache_gib(model: Model, gpus: int, memory_gib: float, utilization: float) -> float:
-    """What is left for the KV cache on each GPU."""
-    return memory_gib * utilization - model.weights_gb * 1e9 / GIB / gpus - OVERHEAD_GIB
-
-
-def cache_tokens(model: Model, settings: Settings, gib: float) -> int:
-    """Each tensor-parallel rank holds it all. Pipeline and context parallelism split it."""
-    halved = str(settings.engine.get("kv_cache_dtype", "")).startswith("fp8")
-    shards = settings.topology.pipeline_parallel_size * settings.engine.get(
-        "decode_context_parallel_size", 1
-    )
-    return int(gib * GIB * shards / (model.cache_bytes_a_token / (2 if halved else 1)))
+    def _fix_for_weights(self) -> str:
+        layout = self.layout
+        first = layout.topology.pipeline_parallel_size + 1
+        for stages in range(first, MAX_PIPELINE_STAGES + 1):
+            if layout.with_arguments(pipeline_parallel_size=stages).free_gib(self.memory_gib) > 0:
+                return (
+                    f"the weights do not fit: each GPU is {-layout.free_gib(self.memory_gib):.0f} "
+                    "GiB short. Use larger GPUs, or raise args.engine.pipeline_parallel_size to "
+                    f"at least {stages}"
+                )
+        return "the weights do not fit on any number of these GPUs: use larger ones"

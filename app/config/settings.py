@@ -7,22 +7,53 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import NonNegativeFloat, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
 
 from app.config.engine import EngineSettings
 from app.config.ingress import IngressSettings
-from app.config.limits import Limits
 from app.config.renderer import RendererSettings
 from app.config.replay import ReplaySettings
 from app.config.transport import TransportSettings
 from app.kimi.families import FAMILIES, family_from_name
 from app.protocol.errors import ConfigError
 
+# vLLM's HTTP front end reads these, and this server does not use it.
+_INEFFECTIVE = {
+    "max_num_queued_reqs": "set args.max_waiting_requests",
+    "max_num_queued_tokens": "set args.max_waiting_requests",
+    "stream_interval": "set args.stream_interval_ms",
+}
+# Engine arguments that are read before vLLM has checked them.
+_ENGINE_TYPES: dict[str, Any] = {
+    "revision": str,
+    "tokenizer": str,
+    "tokenizer_revision": str,
+    "additional_config": dict,
+    "speculative_config": dict,
+    "kv_transfer_config": dict,
+    "kv_offloading_size": NonNegativeFloat,
+}
+
 
 class Settings(
     EngineSettings, IngressSettings, RendererSettings, ReplaySettings, TransportSettings
 ):
     """Every key of `args`. `docs/configuration.md` explains each."""
+
+    @property
+    def reserved_gpus(self) -> int:
+        """With `replay_hardware`, the GPUs are only modelled."""
+        return 0 if self.worker == "replay" and self.replay_hardware else super().reserved_gpus
+
+    @property
+    def ineffective_arguments(self) -> list[str]:
+        """A sentence for each engine argument that vLLM accepts, but that does nothing here."""
+        return [
+            f"args.engine.{key} has no effect in this server: {fix}"
+            for key, fix in _INEFFECTIVE.items()
+            if key in self.engine
+        ]
 
 
 def load_settings(args: dict[str, Any]) -> Settings:
@@ -31,7 +62,8 @@ def load_settings(args: dict[str, Any]) -> Settings:
         settings = Settings.model_validate(args)
     except ValidationError as error:
         raise ConfigError("; ".join(map(_explain, error.errors()))) from None
-    _ = settings.topology, settings.max_running_requests  # each raises for a bad size
+    _check_engine_arguments(settings)
+    _limit_context_parallelism(settings)
     settings.family = settings.family or _detect_family(settings)
     if settings.family not in FAMILIES:
         raise ConfigError(f"args.family is {settings.family!r}; use one of {', '.join(FAMILIES)}")
@@ -47,11 +79,31 @@ def unknown_key(key: str, known: Iterable[str], place: str) -> str:
     return f"{place} has no key {key!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
 
 
-def _explain(error: Any) -> str:
+def _check_engine_arguments(settings: Settings) -> None:
+    _ = settings.topology, settings.max_running_requests  # each raises for a bad size
+    for key, kind in _ENGINE_TYPES.items():
+        try:
+            TypeAdapter(kind | None).validate_python(settings.engine.get(key), strict=True)
+        except ValidationError as error:
+            raise ConfigError(f"args.engine.{key}: {error.errors()[0]['msg']}") from None
+
+
+def _limit_context_parallelism(settings: Settings) -> None:
+    """A config that shards the cache over 8 GPUs still works when only its tensor size is
+    lowered: the cache is then sharded over the GPUs that there are."""
+    topology = settings.topology
+    ranks = topology.tensor_parallel_size * topology.prefill_context_parallel_size
+    if topology.decode_context_parallel_size > ranks:
+        settings.engine = settings.engine | {"decode_context_parallel_size": ranks}
+
+
+def _explain(error: ErrorDetails) -> str:
     *parents, key = map(str, ("args", *error["loc"]))
     if error["type"] == "extra_forbidden":
-        known = (Limits if parents[-1] == "limits" else Settings).model_fields
-        return unknown_key(key, known, ".".join(parents))
+        section: Any = Settings
+        for parent in parents[1:]:
+            section = section.model_fields[parent].annotation
+        return unknown_key(key, getattr(section, "model_fields", ()), ".".join(parents))
     return f"{'.'.join([*parents, key])}: {error['msg']}"
 
 

@@ -1,17 +1,10 @@
-"""The `kimi-serve` command, and the settings behind it."""
+"""The `kimi-serve` commands that need no server or vLLM."""
 
 import json
 import subprocess
 import sys
 
-import pytest
-import yaml
-
-from app.cli import capacity
-from app.config.settings import load_settings
-from app.config.shipped import config_names, config_text
-from app.protocol.errors import ConfigError
-from loadtest.servers import BIN, shipped_config
+from loadtest.servers import BIN
 from tests.support import HELLO, ROOT, WEATHER, calls_of, fold_chunks, pipeline, tokenizer_for
 
 
@@ -64,80 +57,3 @@ def test_config_prints_the_shipped_file():
 def test_only_the_engine_loads_vllm_or_torch():
     code = "import sys, app.main, app.cli.main; assert not {'vllm', 'torch'} & sys.modules.keys()"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-def test_every_config_has_the_same_transport_and_listens_on_loopback():
-    configs = [yaml.safe_load(config_text(name)) for name in config_names()]
-    transport = configs[0]["controller_options"]["runtime_env"]["env_vars"]
-    own = {"local": {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1"}}
-    for name, config in zip(config_names(), configs, strict=True):
-        expected = transport | own.get(name, {})
-        assert config["controller_options"]["runtime_env"]["env_vars"] == expected
-        host = "0.0.0.0" if name == "kimi-k2-instruct" else "127.0.0.1"
-        assert config["http_options"]["host"] == host
-
-
-@pytest.mark.parametrize(
-    ("name", "gpu"),
-    [
-        ("kimi", "H200"),
-        ("kimi-k2-instruct", "H200"),
-        ("kimi-k3", "B300"),
-        ("local", "H200"),
-        ("replay", "H200"),
-    ],
-)
-def test_every_config_gives_vllms_real_arguments_even_saved_on_windows(
-    name, gpu, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("KIMI_TOKENIZER", tokenizer_for("k2.6"))
-    path = tmp_path / "config.yaml"
-    path.write_bytes(config_text(name).replace("\n", "\r\n").encode("utf-8-sig"))
-    done = run("check", path, "--gpu", gpu)
-    assert done.returncode == 0 and "The config is valid." in done.stdout, done.stderr
-
-
-@pytest.mark.parametrize(
-    ("args", "gpu", "fix"),
-    [
-        ({"stream_interval": 0}, "H200", "did you mean 'stream_interval_ms'"),
-        ({"engine": {"max_model_length": 5}}, "H200", "did you mean 'max_model_len'"),
-        ({"engine": {"enforce_eager": "yes"}}, "H200", "args.engine.enforce_eager"),
-        ({"engine": {"tool_call_parser": "kimi_k2"}}, "H200", "the Parser deployment"),
-        ({"engine": {"tensor_parallel_size": 6}}, "H200", "attention heads"),
-        ({}, "H100", "pipeline_parallel_size to at least 2"),
-        ({}, "H20", "Lower max_model_len"),
-    ],
-)
-def test_check_gives_the_fix(args, gpu, fix, tmp_path):
-    from app.cli.commands.check import check
-
-    path = tmp_path / "config.yaml"
-    path.write_text(yaml.safe_dump(shipped_config("kimi", **args)))
-    with pytest.raises(ConfigError, match=fix):
-        check(str(path), gpu, 8)
-
-
-def test_the_estimate_is_near_the_published_run_with_context_parallelism():
-    engine = {"tensor_parallel_size": 8, "decode_context_parallel_size": 8}
-    settings = load_settings({"model": "moonshotai/Kimi-K2-Thinking", "engine": engine})
-    model = capacity.MODELS[settings.family]
-    gib = capacity.cache_gib(model, 8, capacity.gpu_memory_gib("H200"), 0.9)
-    assert capacity.cache_tokens(model, settings, gib) == pytest.approx(5_721_088, rel=0.02)
-
-
-@pytest.mark.parametrize(
-    ("model", "family"),
-    [
-        ("moonshotai/Kimi-K2-Instruct-0905", "k2"),
-        ("nvidia/Kimi-K2.5-NVFP4", "k2.5"),
-        ("/m/kimi-k2.7-code", "k2.7"),
-    ],
-)
-def test_the_family_is_detected(model, family):
-    assert load_settings({"model": model}).family == family
-
-
-def test_a_family_that_cannot_be_told_is_asked_for():
-    with pytest.raises(ConfigError, match=r"set args\.family"):
-        load_settings({"model": "/models/latest"})

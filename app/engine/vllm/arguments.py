@@ -1,20 +1,21 @@
-"""Settings to vLLM's configuration."""
+"""Turns the settings into vLLM's configuration."""
 
 import dataclasses
-import json
-import os
-import tempfile
 import typing
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from app.config.model import OUR_KEY
 from app.config.settings import Settings, unknown_key
-from app.kimi.vocabulary import load_vocabulary
 from app.protocol.errors import ConfigError
 from app.standin import WORKER_VARIABLE
+from app.standin.seam import standin_engine_args
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+Arguments = dict[str, Any]
 
 _SET_BY_US = {
     "model": "set args.model",
@@ -28,49 +29,60 @@ _SET_BY_US = {
 }
 
 
-def engine_arguments(settings: Settings) -> Any:
-    """vLLM's `AsyncEngineArgs`. Call this before anything else imports vLLM: the choice of
-    platform is made once."""
-    if settings.worker != "gpu":
-        os.environ[WORKER_VARIABLE] = settings.worker
-    from vllm.engine.arg_utils import AsyncEngineArgs
-
-    types = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
-    given = {}
-    for key, value in _recomputing_failed_loads(settings.engine).items():
-        if key in _SET_BY_US:
-            raise ConfigError(f"args.engine.{key} cannot be set: {_SET_BY_US[key]}")
-        if key not in types:
-            raise ConfigError(unknown_key(key, types, "args.engine"))
-        given[key] = _converted(key, value, types[key])
-
-    defaults: dict[str, Any] = {
-        "model": _replay_model(settings) if settings.worker == "replay" else settings.model,
+def plain_arguments(settings: Settings) -> Arguments:
+    """`args.engine` over our defaults, as JSON values. For a stand-in worker this selects vLLM's
+    platform, so call it before anything imports vLLM."""
+    for key in settings.engine.keys() & _SET_BY_US.keys():
+        raise ConfigError(f"args.engine.{key} cannot be set: {_SET_BY_US[key]}")
+    arguments: Arguments = {
+        "model": settings.model,
         "served_model_name": settings.model_name,
         "max_num_seqs": settings.max_running_requests,
         "enable_prefix_caching": True,
-        "scheduling_policy": "priority",
+        "scheduling_policy": "priority",  # among equals it is first come, first served
         "generation_config": "vllm",  # the Renderer fills in the family's defaults
     }
     if settings.reserved_gpus:
-        defaults["distributed_executor_backend"] = "ray"
-    if settings.worker != "gpu":
-        defaults |= {"skip_tokenizer_init": True, "enforce_eager": True}
-    ours = {
-        "vocabulary": settings.vocabulary_source,
-        "family": settings.family,
-        "step_ms": settings.replay_step_ms,
-    }
-    given["additional_config"] = given.get("additional_config", {}) | {OUR_KEY: ours}
-    return AsyncEngineArgs(**defaults | given)
+        arguments["distributed_executor_backend"] = "ray"
+    arguments |= settings.engine
+    if settings.tokenizer not in (None, settings.model) and "tokenizer" not in arguments:
+        # That revision is args.tokenizer's, and vLLM reads the model's own tokenizer.
+        arguments.pop("tokenizer_revision", None)
+    transfer = arguments.get("kv_transfer_config") or {}
+    if transfer or arguments.get("kv_offloading_size"):
+        # By default vLLM fails a request whose offloaded KV cache cannot be loaded.
+        arguments["kv_transfer_config"] = {"kv_load_failure_policy": "recompute"} | transfer
+    ours = {"vocabulary": settings.vocabulary_source, "family": settings.family}
+    arguments["additional_config"] = (arguments.get("additional_config") or {}) | {OUR_KEY: ours}
+    return arguments if settings.worker == "gpu" else standin_engine_args(settings, arguments)
 
 
-def engine_config(settings: Settings) -> Any:
-    """vLLM's `VllmConfig`. Inside a replica, it records the replica's placement group."""
-    arguments = engine_arguments(settings)
+def checked_arguments(settings: Settings) -> Arguments:
+    """The keywords for `AsyncEngineArgs`, checked against its names and types. vLLM checks types
+    only on its command line, and converts only some nested settings. No checkpoint is read."""
+    arguments = plain_arguments(settings)
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    _check_speculation(settings.engine.get("speculative_config") or {})
+    return _converted_fields(arguments, AsyncEngineArgs, "args.engine")
+
+
+def engine_config(settings: Settings) -> "VllmConfig":
+    """Inside a replica, the result records the replica's placement group."""
+    arguments = checked_arguments(settings)
+    from huggingface_hub.errors import LocalEntryNotFoundError
+    from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
 
-    config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    try:
+        config = AsyncEngineArgs(**arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
+    except LocalEntryNotFoundError as error:
+        raise ConfigError(
+            f"{settings.model} is not in the hub's cache, and the hub is out of reach. "
+            "Download it first, or set args.model to a folder."
+        ) from error
+    except ValidationError as error:
+        raise ConfigError(f"vLLM refuses args.engine: {error.errors()[0]['msg']}") from error
     scheduler = (
         "AsyncKimiScheduler" if config.scheduler_config.async_scheduling else "KimiScheduler"
     )
@@ -81,16 +93,34 @@ def engine_config(settings: Settings) -> Any:
     return config
 
 
-def _recomputing_failed_loads(engine: dict[str, Any]) -> dict[str, Any]:
-    """By default vLLM fails a request whose offloaded KV cache cannot be loaded."""
-    transfer = engine.get("kv_transfer_config") or {}
-    if not isinstance(transfer, dict) or not (transfer or engine.get("kv_offloading_size")):
-        return engine
-    return engine | {"kv_transfer_config": {"kv_load_failure_policy": "recompute"} | transfer}
+def _check_speculation(speculation: Arguments) -> None:
+    """vLLM checks these only after it has read the target model's config."""
+    from vllm.config.speculative import SpeculativeConfig, SpeculativeMethod
+    from vllm.plugins import load_general_plugins
+    from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculative_methods
+
+    place = "args.engine.speculative_config"
+    fields = {key.replace("-", "_"): value for key, value in speculation.items()}
+    _converted_fields(fields, SpeculativeConfig, place)
+    methods = typing.get_args(SpeculativeMethod)
+    if (method := fields.get("method")) and method not in methods:
+        load_general_plugins()  # a plugin may register another
+        if method not in registered_speculative_methods():
+            raise ConfigError(
+                f"{place}.method: vLLM has no method {method!r}; Kimi's draft models use "
+                "'eagle3' or 'dspark'"
+            )
 
 
-def _converted(key: str, value: Any, annotation: Any) -> Any:
-    """vLLM checks types only on its command line, and converts only some nested settings."""
+def _converted_fields(values: Arguments, config_class: Any, place: str) -> Arguments:
+    types = {field.name: field.type for field in dataclasses.fields(config_class)}
+    for key in values:
+        if key not in types:
+            raise ConfigError(unknown_key(key, types, place))
+    return {key: _converted(value, types[key], f"{place}.{key}") for key, value in values.items()}
+
+
+def _converted(value: object, annotation: Any, place: str) -> object:
     options = typing.get_args(annotation) or (annotation,)
     try:
         if isinstance(value, dict):
@@ -100,29 +130,8 @@ def _converted(key: str, value: Any, annotation: Any) -> Any:
             return TypeAdapter(annotation).validate_python(value, strict=True)
         if typing.get_origin(annotation) is typing.Literal:
             return TypeAdapter(annotation).validate_python(value)
-    except ValueError as error:
-        problem: Any = error.errors()[0] if hasattr(error, "errors") else {"loc": (), "msg": error}
-        place = ".".join(map(str, ("args.engine", key, *problem["loc"])))
-        raise ConfigError(f"{place}: {problem['msg']}") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        inner = ".".join(map(str, (place, *problem["loc"])))
+        raise ConfigError(f"{inner}: {problem['msg']}") from None
     return value
-
-
-def _replay_model(settings: Settings) -> str:
-    """A model folder with no weights: vLLM reads only its shape."""
-    size = len(load_vocabulary(settings.vocabulary_source, settings.model_family).pieces)
-    folder = Path(tempfile.gettempdir()) / f"kimi-serve-replay-{os.getuid()}-{size}"
-    folder.mkdir(exist_ok=True)
-    shape = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "vocab_size": size,
-        "hidden_size": 1024,
-        "num_attention_heads": 64,
-        "num_hidden_layers": 64,
-        "max_position_embeddings": 1 << 20,
-        "eos_token_id": None,
-    }
-    with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as draft:
-        json.dump(shape, draft)
-    os.replace(draft.name, folder / "config.json")  # other replicas may be reading it
-    return str(folder)

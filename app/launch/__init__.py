@@ -1,0 +1,1 @@
+"""Starting, updating and stopping the application on Ray Serve."""

@@ -1,0 +1,126 @@
+"""Every GPU config, through vLLM's own checks on its CUDA platform. The checkpoints have the real
+architectures and attention sizes, but no weights."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from app.config.document import load_config
+from app.config.hardware import Layout
+from app.config.shipped import config_names
+from loadtest.servers import loopback_environment, shipped_config
+from tests.support import ROOT, program
+
+GPUS = {
+    "kimi": "H200",
+    "kimi-offload": "H200",
+    "kimi-k2-instruct": "H200",
+    "kimi-nvfp4": "B200",
+    "kimi-k3": "B300",
+}
+MLA = {
+    "vocab_size": 163_840, "hidden_size": 7_168, "num_attention_heads": 64,
+    "num_key_value_heads": 64, "q_lora_rank": 1_536, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64, "v_head_dim": 128, "dtype": "bfloat16",
+}  # fmt: skip
+K2 = MLA | {
+    "model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"], "num_hidden_layers": 61,
+    "n_routed_experts": 384, "max_position_embeddings": 262_144,
+}  # fmt: skip
+K3 = MLA | {
+    "model_type": "kimi_linear", "num_hidden_layers": 93, "num_experts": 896,
+    "num_experts_per_token": 16, "max_position_embeddings": 1 << 20,
+    "linear_attn_config": {
+        "full_attn_layers": [*range(4, 93, 4), 93],
+        "kda_layers": [layer for layer in range(1, 93) if layer % 4],
+        "head_dim": 128, "num_heads": 64, "short_conv_kernel_size": 4,
+    },
+}  # fmt: skip
+DRAFT = K2 | {
+    "architectures": ["Eagle3DeepseekV2ForCausalLM"],
+    "num_hidden_layers": 1,
+}
+
+
+def with_vision(model_type, architecture, text):
+    return {"model_type": model_type, "architectures": [architecture], "text_config": text}
+
+
+CHECKPOINTS = {
+    "k2": K2,
+    "k2.6": with_vision("kimi_k25", "KimiK25ForConditionalGeneration", K2),
+    "k3": with_vision("kimi_k3", "KimiK3ForConditionalGeneration", K3),
+}
+
+
+def checkpoint(folder, config):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps({"dtype": "bfloat16"} | config))
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cuda")
+    cases = {name: (name, gpu, {}) for name, gpu in GPUS.items()}
+    cases["wrong GPU"] = ("kimi-nvfp4", "H200", {})
+    cases["prefill context"] = (
+        "kimi-k2-instruct",
+        "H200",
+        {"tensor_parallel_size": 4, "pipeline_parallel_size": 1, "prefill_context_parallel_size": 2}
+        | {"decode_context_parallel_size": 1},
+    )
+    for number, (case, (name, gpu, engine)) in enumerate(cases.items()):
+        family = load_config(name).settings.family
+        args = shipped_config(name, family=family, engine=engine)["applications"][0]["args"]
+        args["model"] = checkpoint(folder / str(number), CHECKPOINTS[family])
+        if speculation := args["engine"].get("speculative_config"):
+            speculation["model"] = checkpoint(folder / f"{number}-draft", DRAFT)
+        cases[case] = (gpu, args)
+    empty_library = [program("cc"), "-shared", "-xc", "/dev/null", "-o", folder / "libcuda.so.1"]
+    subprocess.run(empty_library, check=True)
+    variables = {"LD_LIBRARY_PATH": str(folder), "HF_HUB_OFFLINE": "1"}
+    run = subprocess.run(
+        [sys.executable, "-m", "tests.e2e.cuda_platform", folder / "results.json"],
+        input=json.dumps(cases),
+        env=loopback_environment(folder) | variables,
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert run.returncode == 0, run.stdout[-4000:] + run.stderr[-4000:]
+    return json.loads((folder / "results.json").read_text())
+
+
+def test_every_gpu_config_is_listed():
+    on_gpus = {name for name in config_names() if load_config(name).settings.worker == "gpu"}
+    assert on_gpus == GPUS.keys()
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_vllm_accepts_the_config_and_shards_its_cache(name, built):
+    facts, settings = built[name], load_config(name).settings
+    assert "error" not in facts, facts["error"]
+    assert (facts["platform"], facts["gpus"]) == ("cuda", settings.reserved_gpus)
+    assert facts["dcp"] == settings.topology.tensor_parallel_size
+    assert facts["prefix_caching"] and facts["policy"] == "priority"
+    assert facts["scheduler"] == "AsyncKimiScheduler"
+    layout = Layout.of(settings.family, settings.model, settings.engine)
+    assert facts["utilization"] == layout.utilization
+
+
+def test_offload_recomputes_a_failed_load_and_drafts_three_tokens(built):
+    facts = built["kimi-offload"]
+    assert facts["offload"] == ["OffloadingConnector", "recompute"]
+    assert (facts["drafts"], facts["attention"]) == (3, "FLASH_ATTN_MLA")
+
+
+def test_the_blackwell_config_is_refused_on_hopper(built):
+    assert "compute capability" in built["wrong GPU"]["error"]
+
+
+def test_prefill_context_parallelism_counts_toward_the_gpus(built):
+    assert built["prefill context"].get("gpus") == 8, built["prefill context"]
