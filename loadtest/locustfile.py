@@ -7,30 +7,38 @@ import json
 import logging
 import sys
 import time
+import uuid
+from argparse import ArgumentParser
+from functools import cache
 from pathlib import Path
-from random import Random
-from typing import Any
 
 import gevent
+from geventhttpclient.response import HTTPSocketPoolResponse
 from jsonschema import Draft202012Validator
 from locust import FastHttpUser, events, task
+from locust.env import Environment
 from locust.runners import WorkerRunner
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from loadtest import workload
-from loadtest.turns import Turn
+from loadtest.agents import Agent, ToolLoopAgent, TraceAgent, TracePool
+from loadtest.history import MIN_TOOLS
+from loadtest.options import positive_number
+from loadtest.traces import BUILT_IN, TraceError, load_traces
+from loadtest.turn_log import TurnLog, TurnRecord
+from loadtest.turns import Json, Turn
 
 TURNS, CALLS, TOKENS = "turns", "valid tool calls", "output tokens"
 FIRST_TOKEN, FIRST_CALL = "time to first token", "time to first complete call"
-GAP, CACHE_HITS = "gap between events", "cache hit rate"
-UNITS = {TURNS: "POST", CALLS: "count", TOKENS: "count", CACHE_HITS: "percent"} | dict.fromkeys(
-    (FIRST_TOKEN, FIRST_CALL, GAP), "ms"
-)
+GAP, CACHE_HITS, RETRIES = "gap between events", "cache hit rate", "retries"
+UNITS = {TURNS: "POST", CALLS: "count", TOKENS: "count", RETRIES: "count", CACHE_HITS: "percent"}
+UNITS |= dict.fromkeys((FIRST_TOKEN, FIRST_CALL, GAP), "ms")
+DEFAULT_RETRY_AFTER_S = 1
 
 
 @events.init_command_line_parser.add_listener
-def _add_options(parser: Any) -> None:
+def _add_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", default="kimi")
     add(
@@ -38,13 +46,18 @@ def _add_options(parser: Any) -> None:
         default="",
         env_var="KIMI_API_KEY",
         is_secret=True,
-        help="the first, if several",
+        help="of several keys separated by commas, the first is used",
     )
     add("--history-tokens", type=int, default=2_000, help="a conversation's size at its start")
     add("--turns", type=int, default=20, help="turns before a user starts a new conversation")
     add("--tool-count", type=int, default=16)
     add("--max-tokens", type=int, default=4_096)
     add("--no-stream", action="store_true", default=False, help="ask for whole replies")
+    add("--traces", default="", help=f"replay sizes and pauses from this file, or '{BUILT_IN}'")
+    add("--max-pause-s", type=float, default=60.0, help="longer pauses in a trace are cut to this")
+    add("--seed", type=int, default=0, help="chooses the traces that each user replays")
+    add("--speed", type=positive_number, default=1.0, help="the server's replay_speed")
+    add("--turn-log", default="", help="append each turn's times and token counts to this file")
     add("--chart", choices=list(UNITS), default=TURNS, help="the row that the charts follow")
     add("--max-failure-ratio", type=float, default=0.0, help="of turns; above it, exit with 1")
     add("--min-calls-per-second", type=float, default=0.0)
@@ -52,11 +65,25 @@ def _add_options(parser: Any) -> None:
     add("--max-first-token-p95-ms", type=float, default=0.0, help="0 sets no limit")
 
 
+@cache
+def _trace_pool(source: str, seed: int, worker: int) -> TracePool:
+    return TracePool(load_traces(source), f"{seed}/{worker}")
+
+
+@events.init.add_listener
+def _check_traces(environment: Environment, **_: object) -> None:
+    if (options := environment.parsed_options) and options.traces:
+        try:
+            _trace_pool(options.traces, options.seed, 0)
+        except TraceError as error:
+            raise SystemExit(str(error)) from None
+
+
 @events.quitting.add_listener
-def _check_thresholds(environment: Any, **_: Any) -> None:
-    if isinstance(environment.runner, WorkerRunner):
+def _check_thresholds(environment: Environment, **_: object) -> None:
+    options, runner = environment.parsed_options, environment.runner
+    if not options or not runner or isinstance(runner, WorkerRunner):
         return
-    options = environment.parsed_options
     row = {name: environment.stats.get(name, unit) for name, unit in UNITS.items()}
     first_token = row[FIRST_TOKEN].get_response_time_percentile(0.95) or 0
     missed = {
@@ -69,101 +96,151 @@ def _check_thresholds(environment: Any, **_: Any) -> None:
     }
     for name in filter(missed.get, missed):
         logging.error("Threshold missed: %s", name)
-    environment.process_exit_code = int(any(missed.values()) or bool(environment.runner.exceptions))
+    environment.process_exit_code = int(any(missed.values()) or bool(runner.exceptions))
+
+
+class NoReply(Exception):
+    """The request failed before there was a reply to read."""
+
+
+class Overloaded(NoReply):
+    """The server asks for the request to be sent again later."""
+
+    def __init__(self, reason: str, retry_after: str = "") -> None:
+        super().__init__(reason)
+        self.retry_after_s = int(retry_after) if retry_after.isdecimal() else DEFAULT_RETRY_AFTER_S
 
 
 class CodingAgent(FastHttpUser):
-    network_timeout = 600.0
+    network_timeout = 3_600.0  # a server without keep-alives is silent while a request is queued
 
     def on_start(self) -> None:
-        self.options: Any = self.environment.parsed_options
-        self.tools = workload.tools(self.options.tool_count)
-        functions = (tool["function"] for tool in self.tools)
+        self.options = options = self.environment.parsed_options
+        tools = workload.tools(max(options.tool_count, MIN_TOOLS if options.traces else 0))
+        functions = (tool["function"] for tool in tools)
         self.validators = {f["name"]: Draft202012Validator(f["parameters"]) for f in functions}
-        self.turns_left = 0
+        fields: Json = {"model": options.model, "tools": tools}
+        if not options.no_stream:
+            fields |= {"stream": True, "stream_options": {"include_usage": True}}
+        self.agent = self._make_agent(fields)
+        self.record = TurnRecord(agent=uuid.uuid4().hex[:12], number=0, sent=0)
+
+    def _make_agent(self, fields: Json) -> Agent:
+        options = self.options
+        if options.traces:
+            pool = _trace_pool(options.traces, options.seed, self.environment.runner.worker_index)
+            return TraceAgent(fields, pool, max_pause_s=options.max_pause_s)
+        fields = fields | {"max_tokens": options.max_tokens}
+        return ToolLoopAgent(fields, history_tokens=options.history_tokens, turns=options.turns)
 
     @task
     def take_turn(self) -> None:
-        if not self.turns_left:
-            self.conversation = workload.Conversation(Random(), self.options.history_tokens)
-            self.turns_left = self.options.turns
-        turn, started = Turn(), time.perf_counter()
+        pause_s, body = self.agent.next_request()
+        self._sleep(pause_s)
+        self.record = TurnRecord(self.record.agent, self.record.number + 1, sent=time.time())
+        self._write_record()
+        turn, valid_calls = Turn(), 0
         try:
-            self._ask(turn, started)
-            faults, valid = turn.faults(self.validators, self.conversation.used_ids)
-        except Exception as error:  # the client raises many types for a broken connection
-            faults, valid = (
-                [str(error) if isinstance(error, Refused) else "a stream with no finish"],
-                0,
-            )
-        self._record(TURNS, _ms_since(started))
-        self._record(CALLS, None, valid)
-        self._record(TOKENS, None, turn.usage.get("completion_tokens", 0))
-        if prompt_tokens := turn.usage.get("prompt_tokens"):
-            self._record(CACHE_HITS, 100 * turn.cached_tokens / prompt_tokens)
+            turn = self._send_with_retries(body)
+            faults, valid_calls = turn.faults(self.validators, self.agent.used_call_ids())
+        except NoReply as error:
+            faults = [str(error)]
+        except Exception:  # the client raises many types for a broken connection
+            faults = ["a stream with no finish"]
+        self._report(turn, valid_calls, ", ".join(sorted(set(faults))))
         if faults:
-            self.environment.stats.log_error(UNITS[TURNS], TURNS, ", ".join(sorted(set(faults))))
-            self.turns_left = 0
-            gevent.sleep(1)
+            self.agent.start_over()
+            self._sleep(1)
         else:
-            self.conversation.add(turn)
-            self.turns_left -= 1
+            self.agent.receive(turn)
 
-    def _ask(self, turn: Turn, started: float) -> None:
-        options = self.options
-        body = {
-            "model": options.model,
-            "messages": self.conversation.messages,
-            "tools": self.tools,
-            "max_tokens": options.max_tokens,
-        }
-        if not options.no_stream:
-            body |= {"stream": True, "stream_options": {"include_usage": True}}
+    def _send_with_retries(self, body: bytes) -> Turn:
+        """Times run from the first attempt, so they include every wait and retry."""
+        while True:
+            try:
+                return self._send(body)
+            except Overloaded as error:
+                if not self.agent.retries_when_overloaded:
+                    raise
+                self.record.retries += 1
+                self._log_stat(RETRIES, None)
+                self._sleep(error.retry_after_s)
+
+    def _send(self, body: bytes) -> Turn:
         headers = {"Content-Type": "application/json"}
-        if options.api_key:
-            headers["Authorization"] = f"Bearer {options.api_key.split(',')[0]}"
-        # The session would time only the headers, so this goes straight to its client.
+        if self.options.api_key:
+            headers["Authorization"] = f"Bearer {self.options.api_key.split(',')[0]}"
+        # Locust's session would time only the headers, so this uses its connection pool directly.
         url = f"{(self.host or '').rstrip('/')}/v1/chat/completions"
         pool = self.client.client.clientpool.get_client(url)
-        path = "/" + url.split("/", 3)[3]
         try:
-            response = pool.request("POST", path, json.dumps(body).encode(), headers)
+            response = pool.request("POST", "/" + url.split("/", 3)[3], body, headers)
         except OSError as error:
-            raise Refused(f"no response ({type(error).__name__})") from error
+            raise NoReply(f"no response ({type(error).__name__})") from error
         with response:
             if response.status_code != 200:
                 response.read()
-                raise Refused(f"HTTP {response.status_code}")
-            if options.no_stream:
-                turn.read(json.loads(bytes(response.read())))
-                self._record(FIRST_TOKEN, _ms_since(started))
-                self._record(FIRST_CALL, _ms_since(started), int(bool(turn.calls)))
-            else:
-                self._follow(response, turn, started)
+                if response.status_code == 429:
+                    raise Overloaded("HTTP 429", str(response.get("retry-after")))
+                raise NoReply(f"HTTP {response.status_code}")
+            return self._read_whole(response) if self.options.no_stream else self._read(response)
 
-    def _follow(self, response: Any, turn: Turn, started: float) -> None:
-        previous, called = None, False
+    def _read_whole(self, response: HTTPSocketPoolResponse) -> Turn:
+        turn = Turn()
+        turn.read(json.loads(bytes(response.read())))
+        self._note_first_token()
+        self._log_stat(FIRST_CALL, self._ms_since(self.record.sent), times=int(bool(turn.calls)))
+        return turn
+
+    def _read(self, response: HTTPSocketPoolResponse) -> Turn:
+        turn, last_output, has_call = Turn(), 0.0, False
         while line := response.readline(b"\n"):
             if turn.read_line(bytes(line)):
-                self._record(GAP if previous else FIRST_TOKEN, _ms_since(previous or started))
-                previous = time.perf_counter()
-            if not called and (called := turn.has_complete_call()):
-                self._record(FIRST_CALL, _ms_since(started))
+                if last_output:
+                    self._log_stat(GAP, self._ms_since(last_output))
+                else:
+                    self._note_first_token()
+                last_output = time.time()
+            if not has_call and (has_call := turn.has_complete_call()):
+                self._log_stat(FIRST_CALL, self._ms_since(self.record.sent))
+        if turn.error_code == "overloaded" and not last_output:
+            raise Overloaded("an error event")
+        return turn
 
-    def _record(self, name: str, value: float | None, times: int = 1) -> None:
+    def _note_first_token(self) -> None:
+        self._log_stat(FIRST_TOKEN, self._ms_since(self.record.sent))
+        self.record.first_token = time.time()
+        self._write_record()
+
+    def _report(self, turn: Turn, valid_calls: int, fault: str) -> None:
+        record = self.record
+        record.ended, record.fault, record.cached_tokens = time.time(), fault, turn.cached_tokens
+        record.prompt_tokens = turn.usage.get("prompt_tokens", 0)
+        record.output_tokens = turn.usage.get("completion_tokens", 0)
+        self._write_record()
+        self._log_stat(TURNS, self._ms_since(record.sent))
+        self._log_stat(CALLS, None, times=valid_calls)
+        self._log_stat(TOKENS, None, times=record.output_tokens)
+        if record.prompt_tokens:
+            self._log_stat(CACHE_HITS, 100 * record.cached_tokens / record.prompt_tokens)
+        if fault:
+            self.environment.stats.log_error(UNITS[TURNS], TURNS, fault)
+
+    def _write_record(self) -> None:
+        if self.options.turn_log:
+            TurnLog(Path(self.options.turn_log)).write(self.record)
+
+    def _log_stat(self, name: str, value: float | None, times: int = 1) -> None:
         """Locust's charts follow its Aggregated row, so only one row is added to that."""
         stats = self.environment.stats
-        rows = [
-            stats.get(name, UNITS[name]),
-            *([stats.total] if name == self.options.chart else []),
-        ]
+        rows = [stats.get(name, UNITS[name])]
+        if name == self.options.chart:
+            rows.append(stats.total)
         for row in rows * times:
             row.log(value, 0)
 
+    def _sleep(self, seconds: float) -> None:
+        gevent.sleep(seconds / self.options.speed)
 
-class Refused(Exception):
-    """The request got no reply to read."""
-
-
-def _ms_since(moment: float) -> float:
-    return round((time.perf_counter() - moment) * 1000, 1)
+    def _ms_since(self, moment: float) -> float:
+        return round((time.time() - moment) * self.options.speed * 1000, 1)

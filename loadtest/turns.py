@@ -2,8 +2,11 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from jsonschema.protocols import Validator
 
 Json = dict[str, Any]
 _MARKER = re.compile(r"<\|(tool_call|im_|open\||close\||sep\||end_of_msg)|</?think>")
@@ -24,23 +27,25 @@ class Turn:
     finish: str | None = None
     usage: Json = field(default_factory=dict)
     error: str | None = None
+    error_code: str = ""  # of an error event
     _by_index: dict[int, Call] = field(default_factory=dict, compare=False, repr=False)
 
     def read_line(self, line: bytes) -> bool:
-        """Takes one line of a stream, and tells whether it carried output."""
+        """Reads one line of a stream. Returns whether it carried output."""
         payload = line[5:].strip()
         if not line.startswith(b"data:") or payload in (b"", b"[DONE]"):
             return False
         try:
             return self.read(json.loads(payload))
         except (ValueError, AttributeError, TypeError):
-            self.error = "an event that is no chat chunk"
+            self.error = "an event that is not a chat chunk"
             return False
 
     def read(self, document: Json) -> bool:
-        """Takes a chunk, or a whole reply."""
-        if document.get("error"):
+        """Reads a chunk or a whole reply. Returns whether it carried output."""
+        if error := document.get("error"):
             self.error = "an error event"
+            self.error_code = str(error.get("code", "")) if isinstance(error, dict) else ""
         choice = (document.get("choices") or [{}])[0]
         self.usage = document.get("usage") or choice.get("usage") or self.usage
         self.finish = choice.get("finish_reason") or self.finish
@@ -73,23 +78,26 @@ class Turn:
             len(self.calls) > 1
             or self.finish is not None
             or (
-                self.calls[0].arguments.endswith("}") and _load(self.calls[0].arguments) is not None
+                self.calls[0].arguments.endswith("}")
+                and _parse_json(self.calls[0].arguments) is not None
             )
         )
 
-    def faults(self, validators: dict[str, Any], used_ids: set[str]) -> tuple[list[str], int]:
-        """What is wrong with the turn, and how many of its calls are valid."""
+    def faults(
+        self, validators: Mapping[str, Validator], used_ids: set[str]
+    ) -> tuple[list[str], int]:
+        """Returns what is wrong with the turn, and how many of its calls are valid."""
         faults = [self.error] if self.error else []
         if self.finish is None:
             faults.append("a stream with no finish")
         if _MARKER.search(self.reasoning) or _MARKER.search(self.content):
             faults.append("a marker in text")
         valid, ids = 0, set()
-        cut = self.finish in ("length", None)  # the last call is then no one's fault
-        for call in self.calls[:-1] if cut else self.calls:
+        truncated = self.finish in ("length", None)  # the last call may then be incomplete
+        for call in self.calls[:-1] if truncated else self.calls:
             if call.name not in validators:
                 faults.append("an undeclared tool")
-            elif not validators[call.name].is_valid(_load(call.arguments)):
+            elif not validators[call.name].is_valid(_parse_json(call.arguments)):
                 faults.append("arguments that break the schema")
             elif call.id in used_ids or call.id in ids:
                 faults.append("a repeated id")
@@ -116,7 +124,7 @@ class Turn:
         return message
 
 
-def _load(text: str) -> Any:
+def _parse_json(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:

@@ -59,11 +59,11 @@ _TOOLS: dict[str, tuple[str, Json, Json]] = {
 
 
 def tools(count: int) -> list[Json]:
-    """Past the built-in ones, tools come again under the names of other servers."""
+    """After the eight built-in tools, the same ones repeat under the names of MCP servers."""
     declarations = []
     for number in range(count):
-        server, place = divmod(number, len(_TOOLS))
-        name, (description, required, optional) = list(_TOOLS.items())[place]
+        server, index = divmod(number, len(_TOOLS))
+        name, (description, required, optional) = list(_TOOLS.items())[index]
         parameters = {
             "type": "object",
             "properties": required | optional,
@@ -75,12 +75,22 @@ def tools(count: int) -> list[Json]:
     return declarations
 
 
+def distinct_tools(count: int, rng: Random) -> list[Json]:
+    """Like `tools`, but each has one more property of its own, so no two schemas are equal."""
+    declarations = tools(count)
+    for tool in declarations:
+        properties = tool["function"]["parameters"]["properties"]
+        properties[f"option_{rng.getrandbits(32):x}"] = {"type": "string"}
+    return declarations
+
+
 def prose(rng: Random, tokens: int) -> str:
     return " ".join(rng.choices(_WORDS, k=tokens))
 
 
 class Conversation:
     RESULT_TOKENS = 380
+    TURN_TOKENS = RESULT_TOKENS + 42  # with the call, and the markers of both messages
 
     def __init__(self, rng: Random, history_tokens: int = 0, system: str = SYSTEM) -> None:
         self._rng = rng
@@ -90,7 +100,7 @@ class Conversation:
             {"role": "system", "content": system},
             {"role": "user", "content": task},
         ]
-        for _ in range(history_tokens // (self.RESULT_TOKENS + 42)):
+        for _ in range(history_tokens // self.TURN_TOKENS):
             self.add_made_up_turn()
 
     def add_made_up_turn(self) -> None:
@@ -99,7 +109,7 @@ class Conversation:
         self.add(Turn(calls=[Call(f"functions.read_file:{number}", "read_file", arguments)]))
 
     def add(self, turn: Turn) -> None:
-        """Adds the model's turn, and what the agent answers."""
+        """Adds the model's turn, then a result for each call or else a new user message."""
         self.messages.append(turn.message())
         for call in turn.calls:
             self.used_ids.add(call.id)

@@ -1,18 +1,20 @@
 """The Locust file, against a running server."""
 
 import csv
+import json
 import subprocess
 
 import pytest
 
 from loadtest.servers import BIN, free_port
+from loadtest.turn_log import TurnLog
 from tests.e2e.client import KEYS
 from tests.support import ROOT
 
 
 def locust(server, folder, *options, key=KEYS[0]):
     command = [BIN / "locust", "-f", ROOT / "loadtest" / "locustfile.py", "--headless"]
-    command += ["-u", "8", "-r", "8", "-t", "10s", "-H", server.url, "--api-key", key]
+    command += ["-u", "8", "-r", "8", "-t", "5s", "-H", server.url, "--api-key", key]
     run = subprocess.run(
         [*command, "--csv", folder / "run", *options], capture_output=True, text=True
     )
@@ -43,3 +45,18 @@ def test_a_failure_is_named_and_thresholds_set_the_exit_status(server, tmp_path)
     assert run.returncode == 1
     assert "HTTP 401" in (tmp_path / "run_failures.csv").read_text()
     assert "--max-failure-ratio" in run.stderr and "--min-calls-per-second" in run.stderr
+
+
+def test_a_trace_sets_each_turns_prompt_size_length_and_ending(server, tmp_path):
+    turns = [[4_000 + 500 * n, 3_500 + 500 * n, 40 + n, 0.1, n % 2] for n in range(6)]
+    (tmp_path / "traces").write_text(json.dumps({"shared": 2_000, "turns": turns}))
+    options = ["--traces", tmp_path / "traces", "--turn-log", tmp_path / "log", "--speed", "20"]
+    run, rows = locust(server, tmp_path, *options)
+    assert run.returncode == 0, run.stderr[-3000:]
+    records = [record for record in TurnLog(tmp_path / "log").read() if record.output_tokens]
+    assert {record.output_tokens for record in records} == set(range(40, 46))
+    for record in records:
+        assert record.prompt_tokens == pytest.approx(turns[record.output_tokens - 40][0], abs=8)
+    calls = sum(record.output_tokens % 2 for record in records)
+    assert int(rows["valid tool calls"]["Request Count"]) == pytest.approx(calls, rel=0.5)
+    assert max(record.cached_tokens for record in records) > 5_800
