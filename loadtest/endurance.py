@@ -28,12 +28,12 @@ def _stream(tokens: int, **fields: object) -> bytes:
 
 
 async def _throughput(product: Product, users: int) -> tuple[float, list[Reply]]:
-    """Tokens a second over 30 s, after 10 s to settle. A refused user obeys `Retry-After`."""
+    """Tokens per second over 30 s, after 10 s to settle. A refused user obeys `Retry-After`."""
     request, replies = _stream(200, tools=workload.tools(16)), []
     start = time.monotonic() + 10
 
-    async def user(place: int) -> None:
-        await asyncio.sleep(4 * place / users)
+    async def user(index: int) -> None:
+        await asyncio.sleep(4 * index / users)
         while time.monotonic() < start + 30:
             replies.append(reply := await send(product.port, request))
             await asyncio.sleep(1 if reply.status == 429 else 0)
@@ -55,7 +55,7 @@ async def overload(product: Product) -> None:
 
 
 async def memory(product: Product) -> None:
-    """Every request is a new conversation, so the caches fill and turn over."""
+    """Every request is a new conversation, so the caches fill up and evict."""
     seeds = itertools.count()
 
     async def user(requests: int) -> None:
@@ -84,7 +84,7 @@ async def long_prompt(product: Product) -> None:
         reply = await send(product.port, request)
         times = (await bystander).times_from(b"reasoning_content")
         print(
-            f"{reply.turn.usage['prompt_tokens']} cold tokens took "
+            f"{reply.turn.usage['prompt_tokens']} uncached tokens took "
             f"{reply.arrivals[-1][0] - reply.sent:.1f} s. Another stream's longest gap: "
             f"{max(b - a for a, b in itertools.pairwise(times)) * 1000:.0f} ms."
         )

@@ -41,8 +41,8 @@ def _vllm(tokenizer: Any, prompt: list[int], ids: list[int]) -> str:
     core_request = EngineCoreRequest("r", prompt, None, sampling, None, 0.0, None, None, None)
     detokenizer = IncrementalDetokenizer.from_new_request(tokenizer, core_request)
     fragments = []
-    for place, token in enumerate(ids, 1):
-        last = place == len(ids)
+    for count, token in enumerate(ids, 1):
+        last = count == len(ids)
         detokenizer.update([token], last)
         text = detokenizer.get_next_output_text(last, delta=True)
         delta = parser.parse_delta(text, [token], request, prompt, finished=last)
@@ -51,7 +51,7 @@ def _vllm(tokenizer: Any, prompt: list[int], ids: list[int]) -> str:
 
 
 def parser_cost(model: Path) -> dict[str, dict[str, float]]:
-    """Microseconds a token, by the length of the call. Short calls take the best of five runs."""
+    """Microseconds per token, by the length of the call. Short calls take the best of five runs."""
     from vllm.tokenizers import get_tokenizer
 
     vocabulary = load_vocabulary(str(model), FAMILIES["k2.5"])

@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from argparse import ArgumentParser
 from pathlib import Path
 
-from app.engine.vllm.arguments import OUR_KEY
+from app.config.settings import load_settings
 from app.standin import SCRIPT_VARIABLE, WORKER_VARIABLE
+from app.standin.engine_args import standin_engine_args
 from loadtest.scripts import Script
-from loadtest.servers import BIN, Server, shipped_config
+from loadtest.servers import BIN, Server
+from loadtest.turns import Json
 
 _FILES = [
     "config.json",
@@ -16,10 +19,28 @@ _FILES = [
     "tokeniz*",
     "tool_declaration_ts.py",
 ]
+_FRONT_END_FLAGS = {
+    "served_model_name": "kimi",
+    "host": "127.0.0.1",
+    "trust_remote_code": True,
+    "enable_prefix_caching": True,
+    "enable_prompt_tokens_details": True,
+    "enable_auto_tool_choice": True,
+    "tool_call_parser": "kimi_k2",
+    "reasoning_parser": "kimi_k2",
+}
+
+
+def add_checkpoint_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--checkpoint",
+        default="moonshotai/Kimi-K2.5",
+        help="a folder or hub name. No weights are read, but vllm serve runs its tokenizer's code",
+    )
 
 
 def text_model_folder(checkpoint: str, folder: Path) -> Path:
-    """Kimi K2.5's tokenizer, template and language model's shape, without weights or vision."""
+    """Fills `folder` with the tokenizer, the chat template and the language model's config."""
     source = Path(checkpoint)
     if not source.is_dir():
         from huggingface_hub import snapshot_download
@@ -38,22 +59,29 @@ def text_model_folder(checkpoint: str, folder: Path) -> Path:
 
 
 class Peer(Server):
-    def start(self, model: Path, script: Script, rust: bool, stream_interval: int) -> "Peer":
-        args = shipped_config("replay")["applications"][0]["args"]
-        (self.folder / "script.json").write_text(json.dumps(script.ids))
-        self.environment |= {
-            WORKER_VARIABLE: "replay",
-            SCRIPT_VARIABLE: str(self.folder / "script.json"),
-            "VLLM_USE_RUST_FRONTEND": str(int(rust)),
-        }
-        worker = {"vocabulary": str(model), "family": "k2.5", "step_ms": args["replay_step_ms"]}
-        self.spawn(
-            BIN / "vllm", "serve", model, "--served-model-name", "kimi", "--trust-remote-code",
-            "--host", "127.0.0.1", "--port", self.port, "--enforce-eager",
-            "--enable-prefix-caching", "--enable-auto-tool-choice", "--tool-call-parser", "kimi_k2",
-            "--reasoning-parser", "kimi_k2", "--stream-interval", stream_interval,
-            "--additional-config", json.dumps({OUR_KEY: worker}),
-            *(f"--{key.replace('_', '-')}={value}" for key, value in args["engine"].items()),
-        )  # fmt: skip
+    """`vllm serve`, with the engine arguments and the worker of one of our configs."""
+
+    def __init__(self, *, rust: bool = False) -> None:
+        super().__init__({WORKER_VARIABLE: "replay", "VLLM_USE_RUST_FRONTEND": str(int(rust))})
+
+    def play(self, script: Script) -> None:
+        """Sets the reply to every request. Call it before `start`."""
+        path = self.folder / "script.json"
+        path.write_text(json.dumps(script.ids))
+        self.environment[SCRIPT_VARIABLE] = str(path)
+
+    def start(self, config: Json, model: Path, **more_flags: object) -> None:
+        settings = load_settings(config["applications"][0]["args"])
+        engine = standin_engine_args(settings, dict(settings.engine))
+        for key in ("model", "skip_tokenizer_init"):  # its front end needs the real tokenizer
+            engine.pop(key, None)
+        flags = engine | _FRONT_END_FLAGS | {"port": self.port} | more_flags
+        self.spawn(BIN / "vllm", "serve", model, *(_flag(*item) for item in flags.items()))
         self.wait_until_healthy()
-        return self
+
+
+def _flag(key: str, value: object) -> str:
+    name = key.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"

@@ -1,7 +1,7 @@
 """Shows routing and autoscaling on the replay worker.
 
-python -m loadtest.scaling affinity   cache hits on three Engines, beside one and Serve's router
-python -m loadtest.scaling ramp       Locust load that comes and goes, and the replicas that follow
+python -m loadtest.scaling affinity   hit rate of three Engines, with our router and with Serve's
+python -m loadtest.scaling ramp       replica counts under a Locust load that rises and falls
 """
 
 import argparse
@@ -21,8 +21,8 @@ USERS, TURNS, SYSTEM_TOKENS = 48, 8, 2_000
 STAGES = ("Ingress", "Renderer", "Parser", "Engine")
 # (users, seconds). The shipped delays suit a ten-minute model load; a ramp cannot wait for those.
 RAMP = ((2, 20), (64, 210), (2, 150))
-_QUICKLY = {"min_replicas": 1, "max_replicas": 2, "upscale_delay_s": 5, "downscale_delay_s": 20}
-_QUICKLY |= {"look_back_period_s": 15}
+_FAST = {"min_replicas": 1, "max_replicas": 2, "upscale_delay_s": 5, "downscale_delay_s": 20}
+_FAST |= {"look_back_period_s": 15}
 
 
 async def hit_rate(product: Product) -> float:
@@ -46,7 +46,8 @@ async def hit_rate(product: Product) -> float:
 
 def affinity() -> int:
     rates = []
-    print("| Engines | router | hit rate | of one Engine's | requests on each |\n|" + "---|" * 5)
+    print("| Engines | Router | Hit rate | Relative to one Engine | Requests on each |")
+    print("|" + "---|" * 5)
     for engines, ours in ((1, True), (3, True), (3, False)):
         config = shipped_config(
             "replay", {"Engine": {"num_replicas": engines}}, cache_affinity=ours
@@ -67,7 +68,7 @@ def ramp() -> int:
         "Parser": {"target_ongoing_requests": 24},
         "Engine": {"policy": {"policy_function": "app.scaling:engine_replicas"}},
     }
-    deployments = {name: {"autoscaling_config": _QUICKLY | own} for name, own in scaling.items()}
+    deployments = {name: {"autoscaling_config": _FAST | own} for name, own in scaling.items()}
     history: list[dict[str, int]] = []
     failed, started = 0, time.monotonic()
     with Product() as product:

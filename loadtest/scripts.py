@@ -17,10 +17,11 @@ class Script:
     ids: list[int]
     reasoning: str
     arguments: dict[str, str]
+    tool: str = "write_file"
 
     def check(self, turn: Turn) -> None:
         got = turn.reasoning.strip(), [(c.name, json.loads(c.arguments)) for c in turn.calls]
-        if got != (self.reasoning, [("write_file", self.arguments)]) or turn.finish != "tool_calls":
+        if got != (self.reasoning, [(self.tool, self.arguments)]) or turn.finish != "tool_calls":
             raise AssertionError(f"a wrong reply: {turn}")
 
 
@@ -32,8 +33,15 @@ def write_file_script(
     reasoning = f"{FIRST_WORD} {prose(rng, thinking_tokens)}"
     lines = (f'    {prose(rng, 7)}("{prose(rng, 2)}")\n' for _ in range(file_tokens // 13))
     arguments = {"path": "src/app.py", "content": "".join(lines)}
+    return call_script(vocabulary, reasoning, "write_file", arguments)
+
+
+def call_script(
+    vocabulary: Vocabulary, reasoning: str, tool: str, arguments: dict[str, str]
+) -> Script:
+    """A K2.5 turn of reasoning and one tool call."""
     parts = [
-        reasoning, formats.THINK_END, formats.SECTION, formats.CALL, "functions.write_file:900",
+        reasoning, formats.THINK_END, formats.SECTION, formats.CALL, f"functions.{tool}:900",
         formats.ARGUMENTS, json.dumps(arguments), formats.CALL_END, formats.SECTION_END,
         "<|im_end|>",
     ]  # fmt: skip
@@ -43,4 +51,4 @@ def write_file_script(
         for part in parts
         for i in ([control[part]] if part in control else vocabulary.encode(part))
     ]
-    return Script(ids, reasoning, arguments)
+    return Script(ids, reasoning, arguments, tool)

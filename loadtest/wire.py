@@ -1,11 +1,10 @@
-"""An HTTP client that only notes what arrives and when, so that it leaves the CPU to the server."""
+"""An HTTP client that only records what arrives and when, to leave the CPU to the server."""
 
 import asyncio
 import json
 import time
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, cast
 
 from loadtest.turns import Json, Turn
 
@@ -42,8 +41,8 @@ class Reply:
         return turn
 
     def times_from(self, text: bytes) -> list[float]:
-        """When data came, from the first that holds `text`."""
-        first = next(place for place, (_, data) in enumerate(self.arrivals) if text in data)
+        """The arrival times, starting with the first data that contains `text`."""
+        first = next(index for index, (_, data) in enumerate(self.arrivals) if text in data)
         return [moment for moment, _ in self.arrivals[first:]]
 
 
@@ -74,7 +73,7 @@ async def send(port: int, request: bytes, reply: Reply | None = None) -> Reply:
     loop = asyncio.get_running_loop()
     transport, listener = await loop.create_connection(lambda: _Listener(reply), "127.0.0.1", port)
     try:
-        cast(Any, transport).write(request)
+        transport.write(request)
         await asyncio.wait_for(listener.closed, TIMEOUT_S)
     finally:
         transport.abort()

@@ -1,0 +1,77 @@
+"""A chat request of the benchmark, rewritten for the Messages and Responses APIs."""
+
+import json
+from enum import StrEnum
+
+from loadtest import workload
+from loadtest.turns import Json
+from loadtest.wire import Reply, http_request
+
+
+class Api(StrEnum):
+    CHAT = "chat"
+    MESSAGES = "messages"
+    RESPONSES = "responses"
+
+
+def request_in(api: Api, chat: Json) -> bytes:
+    match api:
+        case Api.CHAT:
+            return http_request(chat)
+        case Api.MESSAGES:
+            return http_request(_as_messages(chat), "/v1/messages")
+        case Api.RESPONSES:
+            return http_request(_as_responses(chat), "/v1/responses")
+
+
+def streamed_text(reply: Reply) -> str:
+    """Joins the reasoning and the call's arguments of a Messages or Responses stream."""
+    events = [json.loads(line[5:]) for line in reply.body.split(b"\n") if line.startswith(b"data:")]
+    deltas = [event["delta"] for event in events if "delta" in event]
+    return "".join(
+        delta if isinstance(delta, str) else delta.get("thinking") or delta.get("partial_json", "")
+        for delta in deltas
+    )
+
+
+def _as_messages(chat: Json) -> Json:
+    messages = []
+    for message in chat["messages"][1:]:
+        if message["role"] == "tool":
+            block = {
+                "type": "tool_result",
+                "tool_use_id": message["tool_call_id"],
+                "content": message["content"],
+            }
+            message = {"role": "user", "content": [block]}
+        elif calls := message.get("tool_calls"):
+            use = {"type": "tool_use", "id": calls[0]["id"], "name": calls[0]["function"]["name"]}
+            message = {
+                "role": "assistant",
+                "content": [use | {"input": json.loads(calls[0]["function"]["arguments"])}],
+            }
+        messages.append(message)
+    functions = (tool["function"] for tool in chat["tools"])
+    tools = [
+        {"name": f["name"], "description": f["description"], "input_schema": f["parameters"]}
+        for f in functions
+    ]
+    kept = {key: chat[key] for key in ("model", "max_tokens", "stream", "replay")}
+    return kept | {"messages": messages, "system": workload.SYSTEM, "tools": tools}
+
+
+def _as_responses(chat: Json) -> Json:
+    items = []
+    for message in chat["messages"]:
+        if message["role"] == "tool":
+            message = {
+                "type": "function_call_output",
+                "call_id": message["tool_call_id"],
+                "output": message["content"],
+            }
+        elif calls := message.get("tool_calls"):
+            message = {"type": "function_call", "call_id": calls[0]["id"]} | calls[0]["function"]
+        items.append(message)
+    tools = [{"type": "function"} | tool["function"] for tool in chat["tools"]]
+    kept = {key: chat[key] for key in ("model", "stream", "replay")}
+    return kept | {"input": items, "tools": tools, "max_output_tokens": chat["max_tokens"]}

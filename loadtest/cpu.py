@@ -1,0 +1,45 @@
+"""The CPU time of a server's processes."""
+
+import contextlib
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+import psutil
+
+from loadtest.servers import Server, title_of
+
+_ENGINE = re.compile(r"VLLM::EngineCore|VLLM::Worker|RayWorker")
+
+
+@dataclass(frozen=True)
+class CpuTime:
+    by_process: dict[str, float]  # seconds, by the name of the process
+
+    @classmethod
+    def of(cls, *servers: Server) -> "CpuTime":
+        seconds: dict[str, float] = defaultdict(float)
+        for process in (process for server in servers for process in server.processes()):
+            with contextlib.suppress(psutil.Error):
+                seconds[_name(process)] += sum(process.cpu_times()[:2])
+        return cls(seconds)
+
+    def __sub__(self, earlier: "CpuTime") -> "CpuTime":
+        used = {name: s - earlier.by_process.get(name, 0) for name, s in self.by_process.items()}
+        return CpuTime(dict(sorted(used.items(), key=lambda item: -item[1])))
+
+    @property
+    def front_end(self) -> dict[str, float]:
+        """Every process but vLLM's engine core and its workers."""
+        return {name: s for name, s in self.by_process.items() if not _ENGINE.search(name)}
+
+    @property
+    def engine(self) -> float:
+        return sum(s for name, s in self.by_process.items() if _ENGINE.search(name))
+
+
+def _name(process: psutil.Process) -> str:
+    """The program, or the script if the program is Python."""
+    words = [word.rsplit("/", 1)[-1] for word in title_of(process).split(" ") if word[:1] != "-"]
+    is_script = words[0].startswith("python") and len(words) > 1
+    return words[is_script].split(".")[0]

@@ -1,0 +1,160 @@
+"""The sweep's tables, targets and chart."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from loadtest.layouts import (
+    FIRST_RELEASE,
+    HARDWARE,
+    KIMI,
+    LAYOUTS,
+    OFFLOAD,
+    VLLM_LIGHT,
+    VLLM_OVERLOADED,
+)
+from loadtest.tables import Limit, Target, print_table, print_targets
+from loadtest.turn_log import FIRST_TOKEN_LIMIT_S, Service
+
+MODELLED = f"Modelled for one node of 8 {HARDWARE} GPUs, not measured on GPUs"
+_SATURATED, _MAX_WORKER_LAG = 0.9, 0.05
+
+
+@dataclass(frozen=True)
+class Point:
+    service: Service
+    speed: float
+    window_s: float
+    machine_cpu: float  # the share of all cores that was busy
+    process_cpu: dict[str, float]  # in cores
+    worker_lag: float  # the share of the window that the replay worker lost waiting for the CPU
+    faults: list[str]
+
+    @property
+    def cpu_bound(self) -> bool:
+        """Whether this machine, rather than the modelled GPUs, may have set the pace."""
+        busiest = max([self.machine_cpu, *self.process_cpu.values()])
+        return busiest > _SATURATED or self.worker_lag > _MAX_WORKER_LAG
+
+
+Results = dict[str, list[Point]]  # by the name of a layout, or by URL
+
+
+def agents_served(points: list[Point]) -> int:
+    return max((point.service.agents for point in points if point.service.served), default=0)
+
+
+def targets(results: Results) -> Iterator[Target]:
+    """Yields the targets that the measured layouts are enough to check."""
+
+    def at(name: str, agents: int) -> Service | None:
+        return next((p.service for p in results.get(name, []) if p.service.agents == agents), None)
+
+    if baseline := agents_served(results.get(FIRST_RELEASE, [])):
+        for name, factor in ((KIMI, 5), (OFFLOAD, 10)):
+            if name in results:
+                title = f"agents served by {_label(name)}, relative to {_label(FIRST_RELEASE)}"
+                yield Target(title, agents_served(results[name]) / baseline, Limit.MIN, factor)
+    agents = 2 * agents_served(results.get(KIMI, []))
+    if ours := at(KIMI, agents):
+        title = f"at {agents} agents, twice its capacity:"
+        peak = max(point.service.turns_per_minute for point in results[KIMI])
+        share = ours.turns_per_minute / peak
+        yield Target(f"{title} turns, relative to the peak", share, Limit.MIN, 0.9)
+        yield Target(f"{title} hit rate", ours.hit_rate, Limit.MIN, 0.9)
+        if (peer := at(VLLM_OVERLOADED, agents)) and peer.turns:
+            ratio = ours.turns_per_minute / peer.turns_per_minute
+            yield Target(f"{title} turns, relative to vllm serve", ratio, Limit.MIN, 3)
+    for peer in (point.service for point in results.get(VLLM_LIGHT, [])):
+        if (ours := at(KIMI, peer.agents)) and peer.served:
+            title = f"at {peer.agents} agents, below capacity: turns, relative to vllm serve"
+            yield Target(title, ours.turns_per_minute / peer.turns_per_minute, Limit.MIN, 1)
+
+
+def report(results: Results) -> None:
+    if _is_modelled(results):
+        print(f"\n{MODELLED}.")
+    headings = ["Server", "Agents", "Served", "Turns per minute", "Hit rate"]
+    headings += ["First token p50, s", "p90, s", "Agents left out", "Waits over 10 s"]
+    headings += ["Failed turns", "CPU: machine, busiest process, worker's lag"]
+    print_table(headings, (_row(name, p) for name, points in results.items() for p in points))
+    print_table(
+        ["Server", "Agents served"],
+        (
+            [_label(name), ("at least " * points[-1].service.served) + str(agents_served(points))]
+            for name, points in results.items()
+            if points and name not in (VLLM_LIGHT, VLLM_OVERLOADED)
+        ),
+    )
+    print_targets(targets(results))
+    if any(point.cpu_bound for points in results.values() for point in points):
+        print("\nA CPU-bound point shows this machine's limit, not the server's. Lower --speed.")
+
+
+def _row(name: str, point: Point) -> list[object]:
+    service = point.service
+    waits = (
+        f"{service.long_waits}: median {service.long_wait_p50_s:.0f} s, longest "
+        f"{service.long_wait_max_s:.0f} s; {service.still_waiting} not over"
+    )
+    shares = (point.machine_cpu, max(point.process_cpu.values(), default=0), point.worker_lag)
+    cpu = ", ".join(f"{share:.0%}" for share in shares)
+    return [
+        _label(name),
+        service.agents,
+        "yes" if service.served else "no",
+        service.turns_per_minute,
+        f"{service.hit_rate:.0%}",
+        service.first_token_p50_s,
+        service.first_token_p90_s,
+        service.agents_left_out,
+        waits if service.long_waits else 0,
+        f"{service.failed_turns}: {'; '.join(point.faults)}" if point.faults else 0,
+        f"{cpu}: CPU-BOUND" if point.cpu_bound else cpu,
+    ]
+
+
+def _label(name: str) -> str:
+    return LAYOUTS[name].label if name in LAYOUTS else name
+
+
+def _is_modelled(results: Results) -> bool:
+    return bool(results.keys() & LAYOUTS.keys())
+
+
+def draw_chart(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    series: dict[str, list[Point]] = defaultdict(list)
+    for name, points in results.items():
+        series[_label(name)] += points
+    figure = Figure(figsize=(12, 4), layout="constrained")
+    latency, turns, left_out = figure.subplots(1, 3, sharex=True)
+    panels = (
+        (latency, "first_token_p90_s", "Time to first token, p90 (s)"),
+        (turns, "turns_per_minute", "Turns per minute"),
+        (left_out, "agents_left_out", f"Agents waiting over {FIRST_TOKEN_LIMIT_S} s"),
+    )
+    for axes, figure_name, title in panels:
+        for index, (label, points) in enumerate(series.items()):
+            agents = [point.service.agents for point in points]
+            values = [getattr(point.service, figure_name) for point in points]
+            colour, is_peer = f"C{index}", label == _label(VLLM_LIGHT)
+            # The peer has only two points, and a line would suggest what lies between them.
+            axes.plot(agents, values, "s" if is_peer else "o-", color=colour, label=label)
+            for point, x, y in zip(points, agents, values, strict=True):
+                if not point.service.served:
+                    axes.plot(x, y, "s" if is_peer else "o", color=colour, markerfacecolor="white")
+                if point.cpu_bound:
+                    axes.annotate(" CPU-bound", (x, y), fontsize=7, color=colour)
+        axes.set(title=title, xlabel="Coding agents")
+        axes.grid(alpha=0.25)
+    latency.set_yscale("log")
+    latency.yaxis.set_major_formatter("{x:g}")
+    latency.axhline(FIRST_TOKEN_LIMIT_S, color="grey", linestyle="--", linewidth=1)
+    latency.set_xlim(left=0)
+    left_out.legend(loc="upper left")
+    note = "Hollow markers: not all of those agents are served."
+    figure.suptitle(f"{MODELLED}. {note}" if _is_modelled(results) else note, fontsize=11)
+    figure.savefig(path, dpi=110)
