@@ -16,8 +16,9 @@ FILL = 0.85  # new conversations fill the cache this far; the rest is for live o
 HOLD_AFTER_CALL_S = 120.0  # how long a place is kept for the next turn
 HOLD_AFTER_ANSWER_S = 30.0
 RESERVE_AFTER_S = 30.0  # after waiting this long, a request is passed only by small ones
-ROTATE_AFTER_S = 300.0  # after this long, old conversations give up their places for it
-MIN_TENURE_S = 1_800.0  # a conversation is old after this long
+# When the queue has not moved for this long, a conversation gives up its place. Each such swap
+# costs a full prefill, about ten seconds of the GPUs, so it has to be rare.
+ROTATE_AFTER_S = 300.0
 KEEP_TURN_S = 600.0  # how long a request that was sent away keeps its turn for a retry
 MAX_SMALL_TOKENS = 4_096
 MAX_CHUNK_TOKENS = 1_024
@@ -56,6 +57,7 @@ class Ledger:
         self._idle: dict[int, Ticket] = {}  # between turns, by `turn`; the longest idle first
         self._waiting: list[Ticket] = []
         self._sent_away: dict[int, Ticket] = {}  # by `turn`: they keep their turn for a retry
+        self._queue_moved_at = -math.inf  # when a long wait last ended in a place
 
     @property
     def waiting(self) -> int:
@@ -159,10 +161,12 @@ class Ledger:
             return head.priority > ticket.priority
         if self._places[ticket.caller] > self._places[head.caller] + 1:
             return True
-        return now - head.since > ROTATE_AFTER_S and now - ticket.since > MIN_TENURE_S
+        return now - max(head.since, ticket.since, self._queue_moved_at) > ROTATE_AFTER_S
 
     def _admit(self, ticket: Ticket, since: float) -> None:
         self._sent_away.pop(ticket.turn, None)
+        if not ticket.continued and since - ticket.since >= RESERVE_AFTER_S:
+            self._queue_moved_at = since
         ticket.since = since
         self._hold(ticket)
         # Live conversations have outgrown the cache. vLLM evicts the least recently used.

@@ -10,10 +10,11 @@ from app.kimi.vocabulary import Vocabulary
 from app.protocol.conversation import Request
 from app.protocol.errors import invalid
 from app.protocol.messages import Generation
+from app.standin import WORKER_VARIABLE
 from app.standin.engine_args import standin_engine_args
 from app.standin.improvise import improvise
 
-__all__ = ["adapt_generation", "notice", "standin_engine_args", "time_speed"]
+__all__ = ["adapt_generation", "notice", "standin_engine_args", "time_speed", "worker_environment"]
 
 _NOTICES = {
     "cpu": "This is NOT Kimi: a small model runs on the CPU in its place.",
@@ -23,6 +24,11 @@ _NOTICES = {
 
 def notice(settings: Settings) -> str:
     return _NOTICES.get(settings.worker, "")
+
+
+def worker_environment(settings: Settings) -> dict[str, str]:
+    """The variables that select the stand-in platform in the actors of vLLM's Ray executor."""
+    return {} if settings.worker == "gpu" else {WORKER_VARIABLE: settings.worker}
 
 
 def time_speed(settings: Settings) -> float:
