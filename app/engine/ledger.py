@@ -10,15 +10,16 @@ from collections import Counter
 from dataclasses import dataclass
 
 from app.engine.footprint import Footprint, FootprintSet
-from app.protocol.messages import EngineRequest
+from app.protocol.messages import Affinity, EngineRequest
 
-FILL = 0.85  # new conversations fill the cache this far; the rest is for live ones to grow into
+FILL = 0.9  # new conversations fill the cache this far; the rest is for live ones to grow into
 HOLD_AFTER_CALL_S = 120.0  # how long a place is kept for the next turn
-HOLD_AFTER_ANSWER_S = 30.0
+HOLD_AFTER_ANSWER_S = 70.0
+RETURN_WITHIN_S = 240.0  # a conversation whose place expired this recently need not queue again
 RESERVE_AFTER_S = 30.0  # after waiting this long, a request is passed only by small ones
 # When the queue has not moved for this long, a conversation gives up its place. Each such swap
 # costs a full prefill, about ten seconds of the GPUs, so it has to be rare.
-ROTATE_AFTER_S = 300.0
+ROTATE_AFTER_S = 900.0
 KEEP_TURN_S = 600.0  # how long a request that was sent away keeps its turn for a retry
 MAX_SMALL_TOKENS = 4_096
 MAX_CHUNK_TOKENS = 1_024
@@ -28,8 +29,7 @@ MAX_CHUNK_TOKENS = 1_024
 class Ticket:
     """One turn of a conversation, from its arrival until the next turn takes over its place."""
 
-    turn: int
-    previous_turn: int
+    affinity: Affinity
     caller: str
     priority: int
     footprint: Footprint
@@ -37,6 +37,10 @@ class Ticket:
     expires: float = math.inf  # when a waiter stops blocking others, or an idle place is freed
     continued: bool = False  # the conversation has had a turn here before
     keeps_place: bool = True  # false for a small request that was let past the queue
+
+    @property
+    def turn(self) -> int:
+        return self.affinity.this_turn
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Ledger:
         self._held = FootprintSet(self._chunk_tokens)  # by the running and the idle tickets
         self._places: Counter[str] = Counter()  # those tickets, by caller
         self._idle: dict[int, Ticket] = {}  # between turns, by `turn`; the longest idle first
+        self._lapsed: dict[int, float] = {}  # by `turn`: when its place expired
         self._waiting: list[Ticket] = []
         self._sent_away: dict[int, Ticket] = {}  # by `turn`: they keep their turn for a retry
         self._queue_moved_at = -math.inf  # when a long wait last ended in a place
@@ -64,11 +69,9 @@ class Ledger:
         return len(self._waiting)
 
     def arrive(self, request: EngineRequest, now: float) -> Ticket:
-        affinity = request.affinity
-        earlier = self._sent_away.get(affinity.this_turn)
+        earlier = self._sent_away.get(request.affinity.this_turn)
         return Ticket(
-            turn=affinity.this_turn,
-            previous_turn=affinity.previous_turn,
+            affinity=request.affinity,
             caller=request.context.caller.name,
             priority=request.priority,
             footprint=Footprint.of(request.generation, self._chunk_tokens),
@@ -78,14 +81,18 @@ class Ledger:
     def try_admit(self, ticket: Ticket, now: float, force: bool = False) -> bool:
         """Admits a live conversation's next turn, or a request that harms nobody."""
         self._expire(now)
-        previous = self._idle.get(ticket.previous_turn) or self._idle.get(ticket.turn)
+        previous_turn = ticket.affinity.previous_turn
+        previous = self._idle.get(previous_turn) or self._idle.get(ticket.turn)
+        ticket.continued = bool(previous or self._lapsed.pop(previous_turn, None))
+        if not (ticket.continued or force or self._may_enter(ticket, self._queue(now), now)):
+            if self._held.missing(ticket.footprint) <= self._small_tokens:
+                ticket.keeps_place = False
+            elif previous := self._rewritten(ticket):
+                ticket.continued = True
+            else:
+                return False
         if previous:
             self._free(previous)
-            ticket.continued = True
-        elif not (force or self._may_enter(ticket, self._queue(now), now)):
-            if self._held.missing(ticket.footprint) > self._small_tokens:
-                return False
-            ticket.keeps_place = False
         self._admit(ticket, since=previous.since if previous else now)
         return True
 
@@ -135,6 +142,13 @@ class Ledger:
             usage=self._held.tokens / self._capacity,
             demand=(self._held.tokens + wanted) / self._capacity,
         )
+
+    def _rewritten(self, ticket: Ticket) -> Ticket | None:
+        """The place of a conversation whose client has compacted or edited its history, if just
+        one idle place has its opening or its cache key."""
+        key = ticket.affinity.conversation
+        matches = [idle for idle in self._idle.values() if idle.affinity.conversation == key]
+        return matches[0] if len(matches) == 1 else None
 
     def _queue(self, now: float) -> list[Ticket]:
         """By priority; then callers with fewer places first; then in order of arrival."""
@@ -186,5 +200,11 @@ class Ledger:
     def _expire(self, now: float) -> None:
         for ticket in [ticket for ticket in self._idle.values() if ticket.expires <= now]:
             self._free(ticket)
+            self._lapsed[ticket.turn] = ticket.expires
+        while (
+            self._lapsed
+            and self._lapsed[oldest := next(iter(self._lapsed))] < now - RETURN_WITHIN_S
+        ):
+            del self._lapsed[oldest]
         for turn in [k for k, t in self._sent_away.items() if t.expires + KEEP_TURN_S <= now]:
             del self._sent_away[turn]

@@ -63,7 +63,7 @@ async def test_a_flood_does_not_delay_another_key_and_priority_goes_first():
 
 class Agent:
     def __init__(self, cluster, name):
-        self.cluster, self.messages = cluster, task(name, 3_500)
+        self.cluster, self.messages = cluster, task(name, 3_700)
 
     def send(self, calls_tool=True):
         kimi = self.cluster.kimi
@@ -93,7 +93,7 @@ async def full_cache(**args):
 
 
 async def test_a_cold_conversation_waits_while_live_ones_and_small_requests_go_on():
-    cluster, (first, second) = await full_cache(replay_speed=20)
+    cluster, (first, second) = await full_cache(replay_speed=40)
     engine = cluster.engines[0].service
     idle_pressure = engine.record_autoscaling_stats()[PRESSURE]
     cold = Agent(cluster, "c").send()
