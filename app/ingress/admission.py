@@ -1,34 +1,94 @@
-"""Refusing early, once the Engines have said that they are full."""
+"""How many requests one Ingress replica holds, and its early refusal of a flood.
+
+The Engines decide who is served, but they see a request only after it has been rendered, and
+rendering a flood just to refuse it would delay everybody. So when the Engines have just refused a
+key, this replica refuses that key's new conversations itself, for as long as nothing suggests that
+there is room again.
+"""
 
 import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from app.protocol.errors import overloaded
 
-PROBES_A_SECOND = 8
-MEMORY_S = 10.0
+MAX_OPEN_REQUESTS = 4_000
+MAX_UPLOADS, MAX_UPLOADS_PER_KEY = 3_500, 2_000
+# Room can also appear unseen, through another replica or a new Engine. So some requests go through
+# as probes, and their number doubles at this interval until one is refused.
+PROBE_DOUBLING_S = 0.25
+REFUSAL_MEMORY_S = 3.0
+
+
+@dataclass
+class _Refusal:
+    """When the Engines last refused a key, and how many requests were open then."""
+
+    at: float
+    open_in_all: int
+    open_of_key: int
 
 
 class Admission:
-    """An Engine's refusal comes after the prompt is rendered, which a flood cannot afford. So
-    after one, this replica admits only as many as were running then, and a few more each second to
-    find out whether there is room again."""
-
-    def __init__(self, most: int) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.open = 0
-        self.running = 0  # of those, the ones that an Engine has taken
-        self._most, self._ceiling, self._refused_at = most, 0, -MEMORY_S
+        self._clock = clock
+        self._open_by_key: Counter[str] = Counter()
+        self._uploads = 0
+        self._uploads_by_key: Counter[str] = Counter()
+        self._refusals: dict[str, _Refusal] = {}
 
-    def __enter__(self) -> None:
-        age = time.monotonic() - self._refused_at
-        limit = self._ceiling + int(age * PROBES_A_SECOND) if age < MEMORY_S else self._most
-        if self.open >= min(limit, self._most):
+    @contextmanager
+    def upload(self, key: str) -> Iterator[None]:
+        """Counts an upload. It is not an open request, so a stalled one keeps nobody out."""
+        if self._uploads >= MAX_UPLOADS or self._uploads_by_key[key] >= MAX_UPLOADS_PER_KEY:
+            raise overloaded()
+        self._uploads += 1
+        self._uploads_by_key[key] += 1
+        try:
+            yield
+        finally:
+            self._uploads -= 1
+            self._uploads_by_key[key] -= 1
+
+    @contextmanager
+    def ticket(self, key: str, body: bytes) -> Iterator[None]:
+        """Counts an open request, or refuses it."""
+        if self.open >= MAX_OPEN_REQUESTS or (self._is_throttled(key) and not _is_follow_up(body)):
             raise overloaded()
         self.open += 1
+        self._open_by_key[key] += 1
+        try:
+            yield
+        finally:
+            self.open -= 1
+            self._open_by_key[key] -= 1
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.open -= 1
-        if getattr(error, "code", None) == "overloaded":
-            # A refusal may arrive just as many requests end, so the ceiling falls slowly.
-            recent = time.monotonic() - self._refused_at < MEMORY_S
-            self._ceiling = max(self.running, self._ceiling - 1 if recent else 0)
-            self._refused_at = time.monotonic()
+    def engines_refused(self, key: str) -> None:
+        """Notes that no Engine had room to queue a request, which still holds its ticket."""
+        in_all, of_key = self.open - 1, self._open_by_key[key] - 1
+        if last := self._recent_refusal(key):
+            # A refusal can arrive just after many requests have ended, so the limits fall slowly.
+            in_all, of_key = max(in_all, last.open_in_all - 1), max(of_key, last.open_of_key - 1)
+        self._refusals[key] = _Refusal(self._clock(), open_in_all=in_all, open_of_key=of_key)
+
+    def _is_throttled(self, key: str) -> bool:
+        if (refusal := self._recent_refusal(key)) is None:
+            return False
+        probes = int(2 ** ((self._clock() - refusal.at) / PROBE_DOUBLING_S)) - 1
+        return (
+            self.open >= refusal.open_in_all + probes
+            and self._open_by_key[key] >= refusal.open_of_key + probes
+        )
+
+    def _recent_refusal(self, key: str) -> _Refusal | None:
+        refusal = self._refusals.get(key)
+        return refusal if refusal and self._clock() - refusal.at < REFUSAL_MEMORY_S else None
+
+
+def _is_follow_up(body: bytes) -> bool:
+    """Whether the history has a turn of the model, in any API. An Engine may hold a place for such
+    a conversation. A false match only costs a rendering."""
+    return b'"assistant"' in body or b'"call_id"' in body

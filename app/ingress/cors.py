@@ -6,7 +6,7 @@ has to seal.
 
 from collections.abc import Mapping
 
-Headers = list[tuple[bytes, bytes]]
+from app.ingress.exchange import Headers
 
 
 class Cors:

@@ -9,7 +9,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from app.ingress.keys_file import Entry, parse_keys_file
-from app.protocol.errors import ApiError, ConfigError
+from app.protocol.errors import ApiError, ConfigError, ErrorCode
 
 KEYS_VARIABLE = "KIMI_API_KEYS"
 FILE_VARIABLE = "KIMI_API_KEYS_FILE"
@@ -59,7 +59,7 @@ class Keys:
             if key := self._by_digest.get(sha256(sent.strip()).digest()):
                 return key
         message = "The API key is missing or wrong. Send it as a bearer token, or in x-api-key."
-        raise ApiError(401, message, code="invalid_api_key")
+        raise ApiError(401, message, code=ErrorCode.INVALID_API_KEY)
 
     async def watch(self) -> None:
         """Polls, since file events miss the symlink swap with which Kubernetes updates a Secret."""

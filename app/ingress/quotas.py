@@ -20,15 +20,15 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
 
+from app.ingress.exchange import Headers
 from app.ingress.keys import Key, Keys
-from app.protocol.errors import ApiError
+from app.protocol.errors import ApiError, ErrorCode
 
 PEER_EXPIRY_S = 6.0
 # A client that keeps exactly `max_open_requests` open must not be refused just because another
 # replica has yet to report the end of its last request.
 OPEN_GRACE_S = 1.0
 _RECHECK_S = 0.05
-Headers = list[tuple[bytes, bytes]]
 
 
 class Report(Struct):
@@ -47,7 +47,7 @@ class OverQuota(ApiError):
             f"The key {key.name!r} has reached its quota of {getattr(key, quota)} ({quota}). "
             f"Please try again in {retry_after_s}s."  # Codex reads the delay from these words
         )
-        super().__init__(429, message, quota, "rate_limit_exceeded")
+        super().__init__(429, message, quota, ErrorCode.RATE_LIMIT_EXCEEDED)
         self.retry_after_s = retry_after_s
 
 

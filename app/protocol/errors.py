@@ -1,4 +1,4 @@
-"""Errors that carry the HTTP status they deserve."""
+"""Errors for the client, each with its HTTP status, and errors for the operator."""
 
 from enum import StrEnum
 
@@ -12,12 +12,17 @@ class ErrorCode(StrEnum):
     LIMIT_EXCEEDED = "limit_exceeded"
     MODEL_NOT_FOUND = "model_not_found"
     OVERLOADED = "overloaded"
+    RATE_LIMIT_EXCEEDED = "rate_limit_exceeded"  # a key's quota
+    SHUTTING_DOWN = "shutting_down"
     UNAVAILABLE = "unavailable"
     UNSUPPORTED = "unsupported"
+    UPLOAD_TIMEOUT = "upload_timeout"
 
 
 class ApiError(Exception):
     """A failure to report to the client. `param` names the field at fault."""
+
+    retry_after_s = 1  # for a 429 or a 503
 
     def __init__(
         self, status: int, message: str, param: str | None = None, code: ErrorCode | None = None

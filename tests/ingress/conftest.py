@@ -1,8 +1,22 @@
-"""Each test starts with no keys in its environment."""
+"""Each test starts with no keys in its environment. A test may be a coroutine."""
+
+import asyncio
+import inspect
+import json
+import logging
 
 import pytest
 
+from app.ingress import metrics
 from app.ingress.keys import FILE_VARIABLE, KEYS_VARIABLE
+from tests.ingress.harness import Samples
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    if inspect.iscoroutinefunction(test := pyfuncitem.obj):
+        arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
+        asyncio.run(asyncio.wait_for(test(**arguments), 60))
+        return True
 
 
 @pytest.fixture(autouse=True)
@@ -16,3 +30,26 @@ def keys_file(tmp_path, monkeypatch):
     path = tmp_path / "keys.yaml"
     monkeypatch.setenv(FILE_VARIABLE, str(path))
     return path
+
+
+@pytest.fixture(autouse=True)
+def samples(monkeypatch):
+    samples = Samples()
+    for kind in ("Counter", "Gauge", "Histogram"):
+        monkeypatch.setattr(metrics, kind, samples.metric)
+    monkeypatch.setattr(metrics, "open_requests", lambda: samples.metric("kimi_open_requests"))
+    return samples
+
+
+@pytest.fixture
+def log_lines(monkeypatch):
+    """Each request's line in the log, parsed."""
+    lines = []
+
+    def info(message, *_, **__):
+        if message.startswith("{"):
+            assert message.isascii() and message.isprintable()
+            lines.append(json.loads(message))
+
+    monkeypatch.setattr(logging.getLogger("ray.serve"), "info", info)
+    return lines

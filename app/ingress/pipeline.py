@@ -1,0 +1,89 @@
+"""A request's way through the stages: admit, render, generate, send."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from app.config.settings import Settings
+from app.ingress.admission import Admission
+from app.ingress.exchange import KEEP_ALIVE
+from app.ingress.metrics import IngressMetrics
+from app.ingress.quotas import Quotas
+from app.ingress.record import RequestRecord
+from app.ingress.stages import Stages
+from app.protocol.conversation import Json
+from app.protocol.errors import ApiError, ErrorCode
+from app.protocol.messages import Job, Submission
+from app.protocol.progress import Phase
+
+
+class Pipeline:
+    def __init__(
+        self, settings: Settings, stages: Stages, quotas: Quotas, metrics: IngressMetrics
+    ) -> None:
+        self.admission = Admission()
+        self._settings, self._stages = settings, stages
+        self._quotas, self._metrics = quotas, metrics
+
+    async def complete(self, request: RequestRecord) -> None:
+        async with self._admit(request) as submission:
+            job = await self._render(request, submission)
+            if job.reply.stream:
+                await request.exchange.stream(self._generate(request, job, request.exchange.write))
+            else:
+                parts: list[bytes] = []
+                await self._generate(request, job, parts.append)
+                await request.exchange.respond(b"".join(parts))
+
+    async def tokenize(self, request: RequestRecord) -> Json:
+        async with self._admit(request) as submission:
+            return await self._stages.tokenize(submission, request.progress)
+
+    @asynccontextmanager
+    async def _admit(self, request: RequestRecord) -> AsyncIterator[Submission]:
+        """Reads the body, then holds a place under the key's quotas and this replica's limits."""
+        exchange, key, settings = request.exchange, request.key, self._settings
+        with self.admission.upload(key.name):
+            body = await exchange.body(settings.limits.body_bytes, settings.upload_timeout_s)
+            request.end_step("upload")
+            try:
+                await self._quotas.acquire(key)
+            finally:
+                exchange.response_headers += self._quotas.headers(key)
+        try:
+            if key.max_open_requests:
+                request.end_step("quota")
+            with self.admission.ticket(key.name, body):
+                submission = Submission(request.context, request.api, body)
+                del body
+                yield submission
+        finally:
+            self._quotas.release(key)
+
+    async def _render(self, request: RequestRecord, submission: Submission) -> Job:
+        job = await self._stages.render(submission, request.progress)
+        submission.body = b""  # it can be megabytes, and the reply can take minutes
+        request.end_step("render")
+        request.adaptations = job.adaptations
+        return job
+
+    async def _generate(
+        self, request: RequestRecord, job: Job, write: Callable[[bytes], None]
+    ) -> None:
+        def on_phase(phase: Phase) -> None:
+            if phase is Phase.WAITING and job.reply.stream:
+                write(KEEP_ALIVE)  # starts the response, so that the client does not time out
+            elif phase is Phase.DECODING:
+                request.first_token_s = request.age_s
+                self._metrics.observe_first_token(request)
+
+        try:
+            await self._stages.generate(job, request.progress, write, on_phase)
+        except ApiError as error:
+            # A refusal after a wait, or at a lowered priority, says nothing about the next request.
+            if (
+                error.code == ErrorCode.OVERLOADED
+                and request.progress.phase is Phase.NEW
+                and job.priority == request.key.priority
+            ):
+                self.admission.engines_refused(request.key.name)
+            raise

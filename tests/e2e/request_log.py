@@ -1,0 +1,21 @@
+"""Reading the Ingress's one line for each request."""
+
+import json
+import re
+
+from loadtest.servers import wait_for
+
+_LINE = re.compile(r'\{"event": "request".*\}$', re.MULTILINE)
+
+
+def request_lines(server):
+    return [json.loads(line) for line in _LINE.findall(server.replica_logs("Ingress"))]
+
+
+def line_of(server, response):
+    def found():
+        wanted = response.headers["x-request-id"]
+        return [line for line in request_lines(server) if line["id"] == wanted]
+
+    (line,) = wait_for(found, 20, "the request's log line")
+    return line
