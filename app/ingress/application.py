@@ -58,7 +58,10 @@ class Application:
     async def tick_forever(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
-            self.tick(TICK_S)
+            try:
+                self.tick(TICK_S)
+            except Exception:  # the streams matter more than the metrics
+                logger.exception("The Ingress's periodic work failed")
 
     def tick(self, period_s: float) -> None:
         """One timer does the periodic work of every request, so that a token costs none."""

@@ -58,6 +58,8 @@ def parse_keys_file(data: bytes) -> list[Entry]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "indent with spaces, and put quotes around a value that has punctuation"
         raise ConfigError(f"line {line} is not valid YAML; {hint}") from None
+    except RecursionError:
+        raise ConfigError("it is nested too deeply") from None
     except yaml.YAMLError:
         raise ConfigError("it is not text in UTF-8 or UTF-16") from None
 

@@ -1,6 +1,8 @@
 """The Ingress's metrics. `docs/operations.md` explains each."""
 
 import collections
+import string
+from urllib.parse import quote
 
 from ray.util.metrics import Counter, Gauge, Histogram
 
@@ -9,6 +11,7 @@ from app.util.metrics import open_requests
 
 _SECONDS = [0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
 _FAULTS = ("repetition", "empty")
+_UNESCAPED = string.punctuation.replace("%", " ")
 _COUNTERS = {
     "requests": ("Requests, by how they ended.", ("api", "outcome")),
     "tokens": ("Prompt, cached, completion and reasoning tokens.", ("kind",)),
@@ -56,7 +59,12 @@ class IngressMetrics:
     def flush(self, *, open_count: int, keys_file_broken: bool) -> None:
         counts, self._unflushed = self._unflushed, collections.Counter()
         for (name, *labels), count in counts.items():
-            tags = dict(zip(_COUNTERS[name][1], map(str, labels), strict=True))
+            tags = dict(zip(_COUNTERS[name][1], map(_label, labels), strict=True))
             self._counters[name].inc(count, tags)
         open_requests().set(open_count, {"stage": "Ingress"})
         self._keys_file_broken.set(int(keys_file_broken))
+
+
+def _label(value: str) -> str:
+    """Ray takes only ASCII, and a key's name can be any text."""
+    return quote(value, safe=_UNESCAPED)

@@ -5,11 +5,12 @@ import re
 
 from loadtest.servers import wait_for
 
-_LINE = re.compile(r'\{"event": "request".*\}$', re.MULTILINE)
+_LINE = re.compile(r'^INFO (\S+ \S+) .*? -- (\{"event": "request".*\})$', re.MULTILINE)
 
 
 def request_lines(server):
-    return [json.loads(line) for line in _LINE.findall(server.replica_logs("Ingress"))]
+    """From every replica, oldest first."""
+    return [json.loads(line) for _, line in sorted(_LINE.findall(server.replica_logs("Ingress")))]
 
 
 def line_of(server, response):

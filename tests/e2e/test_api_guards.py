@@ -103,7 +103,7 @@ def test_a_body_that_is_not_json_gets_a_400_that_says_so(server, body):
     ids=lambda fields: ascii(fields)[:60],
 )
 def test_an_odd_but_legal_request_gets_the_models_reply(server, fields):
-    response = post(server, scripted(pipeline("k2.6").ids("Hm.</think>Done."), **fields))
+    response = post(server, scripted(pipeline("k2.6").ids("Hm.", "</think>", "Done."), **fields))
     assert response.status_code == 200, response.text
     (choice,) = response.json()["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == ("Done.", "stop")

@@ -87,6 +87,7 @@ BROKEN = {
     "": "holds no key",
     "# nobody yet\n": "holds no key",
     "[]": "holds no key",
+    "[" * 5_000: "nested too deeply",
     SECRET: "must be a list",
     f"name: a\nkey: {SECRET}": "must be a list",
     f"- {SECRET}": r"entry 1 \(line 1\) must have",
@@ -110,7 +111,7 @@ BROKEN = {
 }
 
 
-@pytest.mark.parametrize(("text", "cause"), BROKEN.items())
+@pytest.mark.parametrize(("text", "cause"), BROKEN.items(), ids=lambda text: text[:40])
 def test_a_broken_file_is_refused_by_its_cause_and_no_key_is_shown(keys_file, text, cause):
     keys_file.write_text(text)
     with pytest.raises(ConfigError, match=cause) as refusal:

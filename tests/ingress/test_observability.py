@@ -94,6 +94,14 @@ async def test_a_request_is_counted_in_all_and_by_its_key(ingress, samples):
     assert {name: samples[name] for name in expected} == expected
 
 
+async def test_a_keys_name_becomes_a_label_that_ray_accepts(keys_file, samples):
+    keys_file.write_text("- {name: Zoë 100% @ml, key: secret}")
+    ingress = Ingress()
+    await eventful_request(ingress)
+    await ingress.tick()
+    assert samples["kimi_key_requests", "Zo%C3%AB 100%25 @ml", "ok"] == 1
+
+
 @pytest.fixture
 def exported(monkeypatch):
     """Turns tracing on. Call the result for the spans that have reached a collector."""
