@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import zstandard
 
-from app.protocol.errors import ApiError
+from app.protocol.errors import ApiError, ErrorCode
 
 # Work up to these sizes takes under a millisecond or so, and stays on the event loop.
 INLINE_INPUT_BYTES, INLINE_OUTPUT_BYTES = 16 << 10, 256 << 10
@@ -39,7 +39,9 @@ async def decompress(body: bytes, content_encoding: bytes, limit: int) -> bytes:
     if encoding in (b"", b"identity", b"utf-8"):  # some clients put their charset here
         return body
     if (reader := _READERS.get(encoding)) is None:
-        raise ApiError(415, "Content-Encoding: use gzip or zstd, or none", "body", "unsupported")
+        raise ApiError(
+            415, "Content-Encoding: use gzip or zstd, or none", "body", ErrorCode.UNSUPPORTED
+        )
     try:
         if len(body) <= INLINE_INPUT_BYTES:
             data = _read(reader(body), min(limit, INLINE_OUTPUT_BYTES))

@@ -24,11 +24,11 @@ class Entry(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
 
     name: Name
-    key: str | None = Field(None, min_length=1, repr=False)
-    sha256: str | None = Field(None, pattern="^[0-9a-fA-F]{64}$", repr=False)
+    key: str | None = Field(default=None, min_length=1, repr=False)
+    sha256: str | None = Field(default=None, pattern="^[0-9a-fA-F]{64}$", repr=False)
     max_open_requests: PositiveInt | None = None
-    tokens_per_minute: PositiveInt | None = Field(None, lt=2**53)
-    priority: int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
+    tokens_per_minute: PositiveInt | None = Field(default=None, lt=2**53)
+    priority: int = Field(default=0, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
     cache_group: Name | None = None
 
     @model_validator(mode="after")
