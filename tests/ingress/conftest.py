@@ -1,14 +1,16 @@
-"""Each test starts with no keys in its environment. A test may be a coroutine."""
+"""Each test starts with no keys and no collector in its environment. A test may be a coroutine."""
 
 import asyncio
 import inspect
 import json
 import logging
+import os
 
 import pytest
 
 from app.ingress import metrics
 from app.ingress.keys import FILE_VARIABLE, KEYS_VARIABLE
+from app.util import tracing
 from tests.ingress.harness import Samples
 
 
@@ -20,9 +22,12 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 @pytest.fixture(autouse=True)
-def no_inherited_keys(monkeypatch):
-    monkeypatch.delenv(KEYS_VARIABLE, raising=False)
-    monkeypatch.delenv(FILE_VARIABLE, raising=False)
+def clean_environment(monkeypatch):
+    for name in [name for name in os.environ if name.startswith((KEYS_VARIABLE, "OTEL_"))]:
+        monkeypatch.delenv(name)
+    tracing.start_exporter.cache_clear()
+    yield
+    tracing.start_exporter.cache_clear()
 
 
 @pytest.fixture

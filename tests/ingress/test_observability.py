@@ -1,6 +1,10 @@
 """A request's log line, metrics and trace."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
 import pytest
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from app.protocol.errors import invalid
 from app.protocol.progress import Phase, Wait
@@ -108,11 +112,9 @@ def exported(monkeypatch):
     with Collector() as collector:
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", collector.url)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        tracing.start_exporter.cache_clear()
         provider = tracing.start_exporter()
         yield lambda: provider.force_flush() and collector.spans
         provider.shutdown()
-        tracing.start_exporter.cache_clear()
 
 
 async def test_a_trace_joins_the_callers_and_goes_on_in_the_other_stages(ingress, exported):
@@ -142,3 +144,24 @@ async def test_nothing_is_traced_without_a_collector(ingress):
     assert (
         client.turn.job.context.traceparent == "" and tracing.span("Parser", "") is tracing.NO_SPAN
     )
+
+
+def test_spans_can_be_exported_over_grpc(monkeypatch):
+    received = []
+
+    class Service(trace_service_pb2_grpc.TraceServiceServicer):
+        def Export(self, request, context):
+            received.append(request.resource_spans[0].scope_spans[0].spans[0].name)
+            return trace_service_pb2.ExportTraceServiceResponse()
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Service(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
+    with tracing.span("Engine", f"00-{TRACE_ID}-{PARENT_ID}-01"):
+        pass
+    tracing.start_exporter().shutdown()
+    server.stop(None)
+    assert received == ["Engine"]
