@@ -82,6 +82,18 @@ def call(call_id, name="get_weather", arguments='{"city": "Oslo"}'):
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def anthropic_tools(tools):
+    functions = [dict(tool["function"]) for tool in tools]
+    return [{"input_schema": function.pop("parameters", {})} | function for function in functions]
+
+
+def responses_tools(tools):
+    return [
+        {"type": "function", "parameters": None, "strict": None} | tool["function"]
+        for tool in tools
+    ]
+
+
 def image_part(width, height, colour="red"):
     data = io.BytesIO()
     PIL.Image.new("RGB", (width, height), colour).save(data, "PNG")
@@ -105,9 +117,10 @@ class Pipeline:
         self.vocabulary = self.rendering.vocabulary
         self.stop = self.vocabulary.stop_ids(self.family.format)[0]
 
-    def job(self, request, api="chat", salt="", context=None):
+    def job(self, request, api="chat", salt="", context=None, context_length=None):
         body = request if isinstance(request, bytes) else json.dumps(request).encode()
-        submission = Submission(context or RequestContext("id", Caller(cache_salt=salt)), api, body)
+        context = context or RequestContext("id", Caller(cache_salt=salt))
+        submission = Submission(context, api, body, context_length)
         return self.rendering.job(submission, self.rendering.read(submission))
 
     def _read(self, request, api):
@@ -115,7 +128,7 @@ class Pipeline:
         return submission, self.rendering.read(submission)
 
     def prompt(self, request, api="chat"):
-        return self.rendering.prompt(self._read(request, api)[1].conversation, "")
+        return self.rendering.prompt(*self._read(request, api))
 
     def text(self, request, api="chat"):
         return self.vocabulary.decode(self.prompt(request, api).token_ids)
@@ -137,7 +150,8 @@ class Pipeline:
         return [*ids, self.stop] if case["finish"] == "stop" else ids
 
     def raw_reply(self, request, ids, step=None, api="chat"):
-        spec = self.rendering.reply_spec(*self._read(request, api))
+        read = self._read(request, api)
+        spec = self.rendering.reply_spec(*read, self.rendering.prompt(*read))
         return reply_offline(self.replying, spec, 100, ids, step)
 
     def whole(self, request, ids, api="chat"):

@@ -1,28 +1,49 @@
-"""Reading a request's JSON, with errors that name the field at fault."""
+"""Parsing and validating a request's JSON, with errors that name the field at fault."""
 
 import re
+from functools import cache
 from typing import Annotated, Any, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    TypeAdapter,
+    ValidationError,
+)
 
-from app.config.limits import JSON_DEPTH, Limits
+from app.config.limits import JSON_DEPTH
 from app.protocol.conversation import Json
-from app.protocol.errors import ApiError, ErrorCode, invalid, over_limit
+from app.protocol.errors import ApiError, ErrorCode, invalid
 
+T = TypeVar("T")
+
+# Escaped backslashes and whole pairs are matched so as to skip them. Group 1 is a lone half.
 _SURROGATES = re.compile(
     rb"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})"
 )
 
+# Some JSON writers have only one kind of number, and write 20 as 20.0.
+WHOLE = BeforeValidator(lambda v: int(v) if isinstance(v, float) and v.is_integer() else v)
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-Count = Annotated[int, Field(ge=1)]
-Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
-# For a field that is a string or a list: errors then speak of the one that was sent.
+Natural = Annotated[int, Field(ge=0, lt=2**63), WHOLE]
+Count = Annotated[int, Field(ge=1, lt=2**63), WHOLE]
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), WHOLE]
+
+# For a field with several JSON types: an error then describes the type that was sent.
 BY_JSON_TYPE = Discriminator(
     lambda value: f"<{type(value).__name__}>",
     custom_error_type="wrong_type",
     custom_error_message="Input has the wrong type",
 )
+Text = Annotated[str, Tag("<str>")]
+Null = Annotated[None, Tag("<NoneType>")]
+Object = Annotated[Json, Tag("<dict>")]
+Objects = Annotated[list[Json], Tag("<list>")]
 
 
 class Model(BaseModel):
@@ -31,62 +52,53 @@ class Model(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
-class Replay(Model):
-    token_ids: list[TokenId]
-
-
-M = TypeVar("M", bound=Model)
-
-
 def read_json(body: bytes) -> Json:
-    try:
-        document = _decode(body)
-    except ValueError as error:
-        if "recursion limit" in str(error):
-            raise invalid(
-                "body", f"the JSON is nested past the depth limit of {JSON_DEPTH}"
-            ) from None
-        raise invalid("body", f"not valid JSON in UTF-8: {error}") from None
+    document = parse_json(body)
     if not isinstance(document, dict):
         raise invalid("body", "must be a JSON object")
     return document
 
 
-def _decode(body: bytes) -> Any:
+def parse_json(text: bytes) -> object:
     try:
-        return pydantic_core.from_json(body, allow_inf_nan=False, cache_strings="keys")
+        return _parse_leniently(text)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            problem = f"the JSON is nested past the depth limit of {JSON_DEPTH}"
+        else:
+            problem = f"not valid JSON in UTF-8: {error}"
+        raise invalid("body", problem) from None
+
+
+def _parse_leniently(text: bytes) -> object:
+    try:
+        return pydantic_core.from_json(text, allow_inf_nan=False, cache_strings="keys")
     except ValueError:
         # JavaScript clients cut tool output in the middle of a character, and then resend it in
         # every turn. Refusing half a surrogate pair would end the conversation for good.
-        mended = _SURROGATES.sub(lambda match: rb"\ufffd" if match[1] else match[0], body)
+        mended = _SURROGATES.sub(lambda match: rb"\ufffd" if match[1] else match[0], text)
         return pydantic_core.from_json(mended.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
 
 
-def validate(model: type[M], document: Any, where: str = "") -> M:
+@cache
+def _adapter(shape: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(shape)
+
+
+def validate(shape: type[T], value: object, where: str = "") -> T:
+    """Checks `value` against a model or another type. `where` is its path in the request."""
     try:
-        return model.model_validate(document)
+        return _adapter(shape).validate_python(value, strict=True)  # type: ignore[arg-type]
     except ValidationError as error:
         first = error.errors(include_input=False, include_url=False)[0]
         steps = (s for s in first["loc"] if not str(s).startswith("<"))
         path = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:64]}" for s in steps)
-        message = re.sub(r" or instance of \w+", "", first["msg"])
+        message = re.sub(r" or instance of \w+|^Value error, ", "", first["msg"])
         raise invalid((where + path).lstrip(".") or "body", message) from None
 
 
-def check_lengths(document: Json, limits: Limits, messages: str) -> None:
-    """Refuses an oversized list before its items are validated."""
-    for field, name in ((messages, "messages"), ("tools", "tools")):
-        if isinstance(items := document.get(field), list) and len(items) > getattr(limits, name):
-            raise over_limit(field, name, getattr(limits, name))
-
-
-def refuse_unsupported(document: Json, harmless: dict[str, tuple[Any, ...]]) -> None:
-    """`harmless` maps each field that we do not implement to the values that change nothing."""
-    for field in document.keys() & harmless.keys():
-        if document[field] not in (None, *harmless[field]):
-            raise ApiError(
-                400, f"{field}: not supported by this server", field, ErrorCode.UNSUPPORTED
-            )
+def unsupported(field: str) -> ApiError:
+    return ApiError(400, f"{field}: not supported by this server", field, ErrorCode.UNSUPPORTED)
 
 
 def text_of(holder: Json, key: str, where: str) -> str:

@@ -1,35 +1,69 @@
-"""The APIs, by name."""
+"""The APIs, by name. A new API is one entry here."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from app.api.anthropic import request as anthropic_request
+from app.api.anthropic import request as anthropic
 from app.api.anthropic.reply import AnthropicWriter
-from app.api.chat import request as chat_request
+from app.api.body import Model
+from app.api.chat import request as chat
 from app.api.chat.reply import ChatWriter
-from app.api.responses import request as responses_request
+from app.api.completions import request as completions
+from app.api.completions.reply import CompletionsWriter
+from app.api.reading import Reading
+from app.api.responses import request as responses
 from app.api.responses.reply import ResponsesWriter
 from app.api.writer import Writer
-from app.config.limits import Limits
 from app.protocol.conversation import Json, Request
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Api:
+    title: str
     path: str  # the route, which takes POST
-    read: Callable[[Json, Limits], Request]
+    fields: type[Model]
+    read: Callable[[Json, Reading], Request]
     writer: type[Writer]
-    native_call_ids: bool  # whether `functions.NAME:N` is a legal id in it
+    history_field: str = ""  # the list that grows with a conversation; empty for a raw prompt
+    native_call_ids: bool = False  # whether `functions.NAME:N` is a legal call id
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether the prompt and the reply are plain text, with no chat format."""
+        return not self.history_field
 
 
 APIS = {
     "chat": Api(
-        "/v1/chat/completions", chat_request.read_request, ChatWriter, native_call_ids=True
+        title="OpenAI chat completions",
+        path="/v1/chat/completions",
+        fields=chat.ChatRequest,
+        read=chat.read_request,
+        writer=ChatWriter,
+        history_field="messages",
+        native_call_ids=True,
     ),
     "messages": Api(
-        "/v1/messages", anthropic_request.read_request, AnthropicWriter, native_call_ids=False
+        title="Anthropic Messages",
+        path="/v1/messages",
+        fields=anthropic.MessagesRequest,
+        read=anthropic.read_request,
+        writer=AnthropicWriter,
+        history_field="messages",
     ),
     "responses": Api(
-        "/v1/responses", responses_request.read_request, ResponsesWriter, native_call_ids=False
+        title="OpenAI Responses, stateless",
+        path="/v1/responses",
+        fields=responses.ResponsesRequest,
+        read=responses.read_request,
+        writer=ResponsesWriter,
+        history_field="input",
+    ),
+    "completions": Api(
+        title="OpenAI completions",
+        path="/v1/completions",
+        fields=completions.CompletionsRequest,
+        read=completions.read_request,
+        writer=CompletionsWriter,
     ),
 }

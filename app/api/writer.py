@@ -1,4 +1,4 @@
-"""What every API's reply writer provides."""
+"""The base class of every API's reply writer."""
 
 from abc import ABC, abstractmethod
 
@@ -9,9 +9,17 @@ from app.protocol.errors import ApiError
 from app.protocol.events import Event, Finish, Logprob, Usage
 from app.protocol.reply_spec import ReplySpec
 
+_ERROR_TYPES = {  # Moonshot's
+    401: "invalid_authentication_error",
+    404: "resource_not_found_error",
+    429: "engine_overloaded_error",
+    500: "server_error",
+    503: "server_unavailable",
+}
+
 
 class Writer(ABC):
-    """Words a turn's events. For a whole reply, every method but `close` returns no bytes."""
+    """Serializes a turn's events. For a whole reply, every method but `close` returns no bytes."""
 
     def __init__(self, spec: ReplySpec, usage: Usage) -> None:
         self.spec = spec
@@ -35,21 +43,19 @@ class Writer(ABC):
 
     @staticmethod
     def error_body(error: ApiError) -> Json:
-        kinds = {
-            401: "invalid_authentication_error",
-            404: "resource_not_found_error",
-            429: "engine_overloaded_error",
-            500: "server_error",
-            503: "server_unavailable",
-        }
-        kind = kinds.get(error.status, "invalid_request_error")
+        kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+        if error.code == "rate_limit_exceeded":
+            kind = "rate_limit_reached_error"
         fields = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
         return {"error": fields}
 
     @classmethod
     @abstractmethod
     def error_event(cls, error: ApiError, last_sent: bytes) -> bytes:
-        """Ends a stream in a way that makes the API's own client raise."""
+        """Ends a stream in a way that makes the API's own client raise.
+
+        The Ingress calls it, and has no writer: `last_sent` is the stream's last whole events.
+        """
 
 
 def named_event(name: str, /, **fields: object) -> bytes:

@@ -1,4 +1,4 @@
-"""The largest request that the server takes."""
+"""The limits on one request."""
 
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
@@ -16,6 +16,11 @@ class Limits(BaseModel):
     images: PositiveInt = 100
     image_bytes: PositiveInt = 20 << 20
     image_pixels: PositiveInt = 40_000_000
+    documents: PositiveInt = 100
+    document_pages: PositiveInt = 200
+    document_chars: PositiveInt = 200_000
+    document_seconds: PositiveInt = 20
+    prompt_logprobs: PositiveInt = 16_384  # tokens of a prompt that is scored
     n: PositiveInt = 16
     stop_strings: PositiveInt = 32
     stop_length: PositiveInt = 1_024

@@ -1,4 +1,4 @@
-"""What differs between Kimi models."""
+"""The differences between Kimi models."""
 
 import re
 from dataclasses import dataclass, replace
@@ -6,7 +6,6 @@ from typing import Literal
 
 from app.kimi.formats import K2, K3, Format
 from app.protocol.conversation import Thinking
-from app.protocol.errors import invalid
 
 
 @dataclass(frozen=True)
@@ -22,14 +21,15 @@ class Family:
     image_patches: int = 0  # the most 14x14 patches an image keeps; 0 for a text-only model
     pending_tokens: int = 0  # the prompt's last tokens, which Moonshot does not count
     top_p: float = 0.95
+    efforts: tuple[str, ...] = ()  # the thinking efforts that its prompt can state
+    results_as_user: bool = False  # it was not trained on tool messages
 
     def is_thinking(self, asked: Thinking) -> bool:
-        """The one value that the prompt, the grammar and the parser all use."""
-        if asked.enabled is None:
-            return self.thinks != "never"
-        if self.thinks == ("never" if asked.enabled else "always"):
-            raise invalid(asked.where, f"this model ({self.name}) {self.thinks} thinks")
-        return asked.enabled
+        """Whether this turn has reasoning. The prompt, the grammar and the parser all follow it.
+
+        A model that always thinks is kept from it by a prompt whose reasoning is already closed.
+        """
+        return self.thinks != "never" and asked.enabled is not False
 
 
 _KIMI = "You are Kimi, an AI assistant created by Moonshot AI."
@@ -45,9 +45,22 @@ FAMILIES = {
         _K25,
         replace(_K25, name="k2.6", keeps_reasoning="on request"),
         replace(_K25, name="k2.7", thinks="always", keeps_reasoning="always"),
-        Family("k3", K3, "optionally", image_patches=65_536, pending_tokens=3),
+        Family(
+            "k3",
+            K3,
+            "optionally",
+            image_patches=65_536,
+            pending_tokens=3,
+            efforts=("low", "high", "max"),
+        ),
         # Not Kimi: a small model whose prompt is K2's under other names.
-        Family("smollm2", K2, "never", default_system="You are a helpful assistant."),
+        Family(
+            "smollm2",
+            K2,
+            "never",
+            default_system="You are a helpful assistant.",
+            results_as_user=True,
+        ),
     ]
 }
 

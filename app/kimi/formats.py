@@ -2,7 +2,7 @@
 
 A format is a state machine. Ordinary tokens are the body of the current state; a marker moves to
 another state. `regular` edges are what a well-behaved model writes, and all that the grammar
-allows. `tolerated` edges are slips that the parser follows too. A marker with no edge is dropped.
+allows. `tolerated` edges are mistakes that the parser follows too. Other markers are dropped.
 """
 
 from collections.abc import Iterable
@@ -37,10 +37,17 @@ class Format:
     # BRACKET, then NAME and any attributes as ordinary tokens, then the control token `tag_end`.
     brackets: tuple[str, ...] = ()
     tag_end: str = ""
+    answer_ends: tuple[str, ...] = ()  # markers which show that the text before them is the answer
 
     @cached_property
     def edges(self) -> Edges:
         return {s: self.tolerated.get(s, {}) | self.regular.get(s, {}) for s in State}
+
+    @cached_property
+    def control_tokens(self) -> frozenset[str]:
+        """The control tokens that its markers are made of."""
+        markers = (marker for edges in self.edges.values() for marker in edges)
+        return frozenset(filter(None, [self.tag_end, *(self.split(m)[0] for m in markers)]))
 
     def marker(self, source: State, target: State) -> str:
         """The regular way from one state to another."""
@@ -114,7 +121,7 @@ K3 = Format(
     },
     tolerated={
         State.MESSAGE: _K3_ANYWHERE | {OPEN + "think": State.REASONING},
-        State.REASONING: _K3_ANYWHERE,
+        State.REASONING: _K3_ANYWHERE | {CLOSE + "response": State.MESSAGE},
         State.CONTENT: _K3_ANYWHERE,
         State.ENDED: _K3_ANYWHERE,
         State.TOOLS: _K3_IN_TOOLS,
@@ -126,6 +133,7 @@ K3 = Format(
     may_stop=frozenset({State.ENDED}),
     brackets=(OPEN, CLOSE),
     tag_end=SEP,
+    answer_ends=(CLOSE + "response", CLOSE + "message"),
 )
 
 

@@ -1,20 +1,24 @@
-"""An Engine's steps to the bytes of a reply. The Parser's work, without Ray."""
+"""Turns an Engine's steps into the bytes of a reply. This is the Parser's work, without Ray."""
 
 import json
+from array import array
 
 from app.api.registry import APIS
 from app.config.settings import Settings
 from app.kimi.formats import State
 from app.kimi.output.calls import CallIds
+from app.kimi.output.lexer import TokenReader
 from app.kimi.output.parser import TurnParser
+from app.kimi.output.raw import RawParser
+from app.kimi.output.stops import StopRules
 from app.kimi.output.toolset import Toolset
 from app.kimi.vocabulary import load_vocabulary
 from app.protocol.events import Event, Kind, Logprob, Usage
 from app.protocol.reply_spec import ReplySpec
-from app.protocol.stream import Step
+from app.protocol.stream import Step, TokenLogprobs
 from app.util.cache import Cache
 
-MAX_EVENT_CHARS = 8_192  # at six bytes a character, an SSE line stays under 64 KiB
+MAX_EVENT_CHARS = 8_192  # at six bytes per character, an SSE line stays under 64 KiB
 
 
 class ReplyResources:
@@ -38,24 +42,11 @@ class Reply:
     """The same steps always give the same bytes, which is what lets another Parser take over."""
 
     def __init__(self, shared: ReplyResources, spec: ReplySpec) -> None:
-        api, format = APIS[spec.api], shared.format
-        self._spec, self._pieces = spec, shared.vocabulary.pieces
+        self._spec, self._vocabulary, self._api = spec, shared.vocabulary, APIS[spec.api]
         self.usage = Usage()
-        self._writer = api.writer(spec, self.usage)
-        tools = shared.toolset(spec.tools)
-        opaque = not (api.native_call_ids and State.CALL_ID in format.regular)
-        self.parsers = [
-            TurnParser(
-                format,
-                shared.vocabulary,
-                spec.start,
-                tools,
-                CallIds(spec.history_ids, f"{spec.id}:{choice}", opaque),
-                spec.max_calls,
-                spec.stop,
-            )
-            for choice in range(spec.n)
-        ]
+        self._writer = self._api.writer(spec, self.usage)
+        self.parsers = [self._parser(shared, choice) for choice in range(spec.n)]
+        self._unechoed = set(range(spec.n if spec.echoed_prompt else 0))
         self.unfinished = set(range(spec.n))
         self.finishes: list[str] = []  # how each choice ended
         self._counted = [(0, 0)] * spec.n  # each choice's tokens in `usage`: all, and reasoning
@@ -70,7 +61,8 @@ class Reply:
     def feed(self, step: Step) -> bytes:
         choice, parser = step.choice, self.parsers[step.choice]
         before = parser.tokens
-        data = self._write(choice, parser.feed(step.tokens))
+        data = self._echo(step) if choice in self._unechoed else b""
+        data += self._write(choice, parser.feed(step.tokens))
         if step.logprobs:
             rows = step.logprobs[: parser.tokens - before]
             data += self._writer.logprobs(choice, self._logprobs(rows))
@@ -84,7 +76,9 @@ class Reply:
 
     def calls(self) -> list[tuple[str, str]]:
         """Each tool call's outcome, and the reason for it."""
-        return [outcome for parser in self.parsers for outcome in parser.outcomes]
+        return [
+            (c.outcome.value, c.reason.value) for parser in self.parsers for c in parser.outcomes
+        ]
 
     def _count(self, choice: int) -> None:
         parser, (tokens, reasoning) = self.parsers[choice], self._counted[choice]
@@ -93,11 +87,15 @@ class Reply:
         self._counted[choice] = parser.tokens, parser.reasoning_tokens
 
     def _finish(self, step: Step) -> bytes:
-        choice = step.choice
-        events, finish = self.parsers[choice].finish(cut=step.finish in ("length", "repetition"))
+        choice, parser = step.choice, self.parsers[step.choice]
+        events, finish = parser.finish(cut=step.finish in ("length", "repetition"))
+        finish.repetition = step.finish == "repetition" and finish.reason == "length"
+        empty = finish.reason == "stop" and not (parser.has_text or finish.stop_string)
         self._count(choice)
         self.unfinished.remove(choice)
-        self.finishes.append("repetition" if step.finish == "repetition" else finish.reason)
+        self.finishes.append(
+            "repetition" if finish.repetition else "empty" if empty else finish.reason
+        )
         data = self._write(choice, events) + self._writer.finish(choice, finish)
         return data if self.unfinished else data + self._writer.close()
 
@@ -107,15 +105,48 @@ class Reply:
             return write(choice, events[0])
         return b"".join(write(choice, part) for event in events for part in _split(event))
 
-    def _logprobs(self, rows: list[tuple[list[int], list[float]]]) -> list[Logprob]:
-        def entries(ids: list[int], values: list[float]) -> list[Logprob]:
-            pieces = (self._pieces[i] if i < len(self._pieces) else None for i in ids)
-            return [
-                Logprob(piece or b"", value) for piece, value in zip(pieces, values, strict=True)
-            ]
+    def _parser(self, shared: ReplyResources, choice: int) -> TokenReader:
+        spec, format, vocabulary = self._spec, shared.format, shared.vocabulary
+        stop = StopRules(spec.stop, ignore_eos=spec.ignore_eos, min_tokens=spec.min_tokens)
+        if self._api.is_raw:
+            return RawParser(format, vocabulary, stop, spec.options["skip_special_tokens"])
+        native_ids = self._api.native_call_ids and State.CALL_ID in format.regular
+        return TurnParser(
+            format,
+            vocabulary,
+            start=spec.start,
+            tools=shared.toolset(spec.tools),
+            ids=CallIds(spec.history_ids, f"{spec.id}:{choice}", opaque=not native_ids),
+            max_calls=spec.max_calls,
+            stop=stop,
+        )
 
-        worded = (entries(*row) for row in rows)
-        return [Logprob(own.token, own.value, top) for own, *top in worded if own.token]
+    def _echo(self, step: Step) -> bytes:
+        """The prompt, which goes before a choice's first token."""
+        self._unechoed.remove(step.choice)
+        ids = array("i", self._spec.echoed_prompt).tolist()
+        data = self._write(step.choice, [Event(Kind.TEXT, self._vocabulary.decode(ids))])
+        if not self._spec.options["logprobs"]:
+            return data
+        first = Logprob(self._spelling(ids[0]), 0.0, scored=False)
+        entries = [first, *self._logprobs(step.prompt_logprobs or [])]
+        return data + self._writer.logprobs(step.choice, entries)
+
+    def _logprobs(self, rows: list[TokenLogprobs]) -> list[Logprob]:
+        entries = []
+        for ids, values in rows:
+            own, *top = map(Logprob, map(self._spelling, ids), values)
+            if own.token or self._api.is_raw:
+                entries.append(Logprob(own.token, own.value, top))
+        return entries
+
+    def _spelling(self, token: int) -> bytes:
+        """A control token has one only in a raw reply."""
+        pieces = self._vocabulary.pieces
+        if token < len(pieces) and (piece := pieces[token]):
+            return piece
+        name = self._vocabulary.control_names.get(token, f"<|reserved_token_{token}|>")
+        return name.encode() if self._api.is_raw else b""
 
 
 def _split(event: Event) -> list[Event]:

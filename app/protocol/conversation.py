@@ -1,26 +1,61 @@
-"""The one model of a request. Every HTTP API is translated into it."""
+"""The one model of a request. Every HTTP API is translated into it.
 
+Messages and tools are frozen, because the Renderer shares them between a conversation's turns.
+"""
+
+from enum import StrEnum, auto
 from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from app.protocol.adaptations import Adaptations
+
 Json = dict[str, Any]
+Role = Literal["system", "user", "assistant", "tool"]
+ToolChoice = Literal["auto", "none", "required"]
 
 
-class Image(Struct):
+class Image(Struct, frozen=True):
     url: str
     where: str  # the request field that holds it, for errors
 
 
-class ToolCall(Struct):
+class Document(Struct, frozen=True):
+    """An attached file. The Renderer replaces it with its text."""
+
+    data: str  # base64
+    title: str
+    where: str
+
+
+Part = str | Image | Document
+
+
+class ToolCall(Struct, frozen=True):
     id: str
-    name: str
+    name: str  # as the model knows it, which includes the namespace
     arguments: str
+    namespace: str = ""
 
 
-class Tool(Struct):
+class ToolKind(StrEnum):
+    """How the client wants a call back. To the model, every tool is a function."""
+
+    FUNCTION = auto()
+    CUSTOM = auto()  # its input is free text
+    TOOL_SEARCH = auto()
+    LOCAL_SHELL = auto()
+    SHELL = auto()
+    APPLY_PATCH = auto()
+
+
+class Tool(Struct, frozen=True):
     declaration: Json  # in the chat API's shape, as the client sent it: prompts print it whole
     where: str
+    kind: ToolKind = ToolKind.FUNCTION
+    namespace: str = ""
+    member_name: str = ""  # the client's name for it inside the namespace
+    deferred: bool = False  # declared where the conversation loads it, not at the top
 
     @property
     def name(self) -> str:
@@ -35,14 +70,15 @@ class Tool(Struct):
         return self.declaration["function"].get("strict") is True
 
 
-class Message(Struct):
-    role: Literal["system", "user", "assistant", "tool"]
-    parts: list[str | Image] = []
+class Message(Struct, frozen=True):
+    role: Role
+    parts: list[Part] = []
     name: str = ""
     reasoning: str = ""
     calls: list[ToolCall] = []
     call_id: str = ""  # the call that a tool message answers
-    tools: list[Tool] = []  # declared in mid-conversation
+    tools: list[Tool] = []  # a system message that declares tools has no other content
+    loads: list[Tool | str] = []  # tools to declare after it; a string names a deferred tool
 
     @property
     def images(self) -> list[Image]:
@@ -58,28 +94,39 @@ class AnswerFormat(Struct):
 
 
 class Thinking(Struct):
-    enabled: bool | None = None  # None leaves it to the model's default
-    keep: bool = False
+    """What the request asks for. A field that it leaves out is None, and takes the default."""
+
+    enabled: bool | None = None
+    keep: bool | None = None  # whether the reasoning of finished turns stays in the prompt
     effort: str | None = None
     budget: int | None = None
     where: str = "thinking"
+    on_kimi_scale: bool = False  # the effort came in a field of Moonshot's API
 
 
 class Conversation(Struct):
     messages: list[Message]
     prefix: Message | None = None  # the start of the reply, for the model to continue
     tools: list[Tool] = []
-    tool_choice: Literal["auto", "none", "required"] = "auto"
-    named_tool: str | None = None  # narrows `required` to one tool
+    tool_choice: ToolChoice = "auto"
+    named_tool: str | None = None  # narrows `required` to one call of one tool
+    allowed_tools: list[str] | None = None  # narrows the calls, and leaves the prompt as it is
     parallel_calls: bool = True
     answer_format: AnswerFormat | None = None
     thinking: Thinking = field(default_factory=Thinking)
 
-    def callable_tools(self) -> list[Tool]:
+    def declared_tools(self) -> list[Tool]:
         return self.tools + [tool for message in self.messages for tool in message.tools]
 
+    def callable_tools(self) -> list[Tool]:
+        """One tool for each name. A later declaration replaces an earlier one."""
+        return list({tool.name: tool for tool in self.declared_tools()}.values())
+
+    def media(self) -> list[Image | Document]:
+        return [p for message in self.messages for p in message.parts if not isinstance(p, str)]
+
     def images(self) -> list[Image]:
-        return [p for message in self.messages for p in message.parts if isinstance(p, Image)]
+        return [part for part in self.media() if isinstance(part, Image)]
 
 
 class Sampling(Struct):
@@ -96,35 +143,30 @@ class Sampling(Struct):
     logit_bias: dict[int, float] | None = None
     seed: int | None = None
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    repetition_detection: dict[str, int] | None = None
 
 
 class Request(Struct):
     conversation: Conversation
     sampling: Sampling
+    raw_prompt: str | list[int] | None = None  # stands in for the conversation in /v1/completions
+    echo: bool = False  # the reply starts with the raw prompt
     model: str | None = None
     stream: bool = False
     n: int = 1
     stop: list[str] = []
+    truncate: bool = False  # drop the oldest turns of a conversation that is too long
+    priority: int | None = None
     cache_key: str | None = None
     cache_salt: str | None = None
     replay: list[int] | None = None
     options: Json = {}  # passed on to the same API's reply writer
+    adaptations: Adaptations = field(default_factory=Adaptations)
 
     @property
     def has_media(self) -> bool:
         """Whether rendering decodes an image or a document, which is too slow for an event loop."""
-        return bool(self.conversation.images())
-
-
-def function_tool(
-    where: str, name: str, description: str | None, parameters: Json | None, strict: bool | None
-) -> Tool:
-    """A tool from another API, with the fields that a chat request would have carried."""
-    fields = {"name": name, "description": description, "parameters": parameters, "strict": strict}
-    function = {key: value for key, value in fields.items() if value is not None}
-    return Tool({"type": "function", "function": function}, where)
-
-
-def nearest_effort(effort: str | None) -> str | None:
-    """Kimi's effort for one on another vendor's scale."""
-    return {"minimal": "low", "medium": "high", "xhigh": "max"}.get(effort or "", effort)
+        return bool(self.conversation.media())

@@ -1,4 +1,4 @@
-"""The one stream of events that a turn becomes. A whole reply is its fold."""
+"""The events of a turn. A stream serializes each one; a whole reply gathers them in blocks."""
 
 from enum import Enum
 from typing import Literal
@@ -22,6 +22,7 @@ class Event(Struct, gc=False):
 class Finish(Struct):
     reason: Literal["stop", "length", "tool_calls"]
     stop_string: str | None = None
+    repetition: bool = False  # the turn was cut because it was repeating itself
 
 
 class Usage(Struct):
@@ -35,6 +36,7 @@ class Logprob(Struct):
     token: bytes
     value: float
     top: list["Logprob"] = []
+    scored: bool = True  # a prompt's first token has no probability
 
 
 class Block(Struct):

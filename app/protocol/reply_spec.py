@@ -15,10 +15,13 @@ class ReplySpec(Struct):
     created: int
     stream: bool
     n: int
-    options: Json
+    options: Json  # from the API's reader to its writer
     start: State
     tools: bytes  # JSON: each tool's parameters, by name
-    max_calls: int | None
+    max_calls: int | None  # None for any number
     history_ids: list[str]
     stop: list[str]
-    uncounted_tokens: int
+    uncounted_tokens: int  # the prompt's tokens that usage leaves out
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    echoed_prompt: bytes = b""  # 32-bit token ids

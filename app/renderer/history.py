@@ -1,84 +1,74 @@
-"""Reading only what a chat request adds to the one before it.
+"""Parses only what is new in a follow-up request.
 
-An agent's next body starts with the bytes of its last one, up to the end of the messages. Equal
-bytes from the first on leave a JSON reader in an equal state, so those need not be read again.
+An agent resends its tools and its whole history in every turn. The body is split into those
+pieces without being parsed, and what each piece gave last time is looked up by its bytes. So it
+does not matter where a client changes things: Claude Code moves `cache_control` and rewrites a
+line of its system prompt in every request.
 """
 
-import contextlib
-import re
-from collections.abc import Callable
-from zlib import crc32
+from collections.abc import Hashable
+from typing import Any, TypeVar
 
-import msgspec
+from msgspec import Raw
+from msgspec.json import Decoder
 
-from app.protocol.conversation import Message, Request
-from app.protocol.errors import ApiError
+from app.api.body import parse_json, read_json
+from app.api.reading import Reading, ValueReader
+from app.api.registry import Api
+from app.config.limits import Limits
+from app.protocol.adaptations import Adaptation, Adaptations
+from app.protocol.conversation import Json, Request
+from app.protocol.opening import opening_key
 from app.util.cache import Cache
 
-SMALLEST_BYTES = 32 << 10  # below this, remembering costs more than it saves
-_MESSAGE_OVERHEAD = 500
-_FIRST_USER_MESSAGE = re.compile(rb'"role" ?: ?"user"')
+__all__ = ["Histories", "opening_key"]
 
-
-class _Outline(msgspec.Struct):
-    messages: msgspec.Raw
-
-
-class _History(msgspec.Struct):
-    text: bytes  # a body, cut before the bracket that closes its messages
-    start: int  # just after the bracket that opens them
-    messages: list[Message]
+T = TypeVar("T")
+ReadCache = Cache[tuple[Hashable, ...], tuple[Any, set[Adaptation]]]
+_OBJECT_BYTES = 1_000  # of the objects that one piece becomes, beside its text
+_FIELDS, _ITEMS = Decoder(dict[str, Raw]), Decoder(list[Raw])
 
 
 class Histories:
-    def __init__(self, read: Callable[[bytes], Request], most: int, budget_bytes: int) -> None:
-        self._read, self._most = read, most
-        self._cache: Cache[tuple[str, int], _History] = Cache(budget_bytes)
+    def __init__(self, limits: Limits, strict: bool, cache_bytes: int) -> None:
+        self._limits, self._strict = limits, strict
+        self._cache: ReadCache = Cache(cache_bytes)
 
-    def read(self, body: bytes, salt: str) -> Request:
-        """Gives what the plain reader would."""
-        if len(body) < SMALLEST_BYTES:
-            return self._read(body)
-        key = salt, opening_key(body)
-        known = self._cache.get(key)
-        request, span = (known and self._continue(known, body)) or (self._read(body), _span(body))
-        if span and not request.conversation.prefix:
-            messages = request.conversation.messages
-            size = 2 * len(body) + _MESSAGE_OVERHEAD * len(messages)
-            self._cache.put(key, _History(body[: span[1]], span[0], messages), size)
-        return request
-
-    def _continue(self, known: _History, body: bytes) -> tuple[Request, tuple[int, int]] | None:
-        end = len(known.text)
-        if not (body.startswith(known.text) and body.startswith(b",", end)):
-            return None
-        short = body[: known.start] + body[end + 1 :]
-        # Errors, images and tools name their message's place, which the short body has wrong.
-        with contextlib.suppress(ApiError):
-            request, span = self._read(short), _span(short)
-            added = request.conversation.messages
-            plain = not any(message.tools or message.images for message in added)
-            if span and span[0] == known.start and plain:
-                request.conversation.messages = known.messages + added
-                if len(request.conversation.messages) < self._most:
-                    return request, (known.start, span[1] + len(body) - len(short))
-        return None
+    def read(self, api: Api, body: bytes, salt: str) -> Request:
+        """Gives the same request as reading the whole body would."""
+        reading = _CachedReading(self._limits, self._strict, self._cache, salt)
+        return api.read(_split(body, api.history_field), reading)
 
 
-def _span(body: bytes) -> tuple[int, int] | None:
-    """Where the messages lie, inside their brackets."""
+def _split(body: bytes, history_field: str) -> Json:
+    """The body's fields, with the tools and each item of the history left as JSON text."""
+    document: Json = {}
     try:
-        array = bytes(msgspec.json.decode(body, type=_Outline).messages)
-    except (ValueError, RecursionError):
-        return None
-    start = body.find(array)
-    return (start + 1, start + len(array) - 1) if body.find(array, start + 1) < 0 else None
+        for name, text in _FIELDS.decode(body).items():
+            if name == history_field and memoryview(text)[:1] == b"[":
+                document[name] = _ITEMS.decode(text)
+            else:
+                document[name] = text if name == "tools" else parse_json(bytes(text))
+    except (ValueError, RecursionError):  # the lenient parser repairs it, or explains the error
+        return read_json(body)
+    return document
 
 
-def opening_key(body: bytes) -> int:
-    """A key from the first user message, which every turn repeats, without parsing the body."""
-    found = _FIRST_USER_MESSAGE.search(body)
-    if found is None:
-        return crc32(body[:256])
-    start = body.rfind(b'{"', 0, found.start() + 1)
-    return crc32(body[start : min(body.find(b"}", found.end()), start + 4096)])
+class _CachedReading(Reading):
+    def __init__(self, limits: Limits, strict: bool, cache: ReadCache, salt: str) -> None:
+        super().__init__(limits, strict)
+        self._cache, self._salt = cache, salt
+
+    def value(self, source: object, where: str, read: ValueReader[T]) -> T:
+        if not isinstance(source, Raw):
+            return super().value(source, where, read)
+        text = bytes(source)
+        key = (self._salt, read, where, text)  # images and tools remember where they were
+        known = self._cache.get(key)
+        if known is None:
+            adaptations = Adaptations(self.adaptations.strict)
+            known = read(parse_json(text), where, adaptations), adaptations.kinds
+            self._cache.put(key, known, 2 * len(text) + _OBJECT_BYTES)
+        if known[1]:
+            self.adaptations.kinds |= known[1]
+        return known[0]

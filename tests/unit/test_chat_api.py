@@ -39,25 +39,21 @@ def json_schema(**fields):
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logit_bias": {"999999": 1}}, "logit_bias"),
         ({"guided_json": {}}, "guided_json"),
-        ({"ignore_eos": True}, "ignore_eos"),
-        ({"chat_template_kwargs": {"other": 1}}, "chat_template_kwargs.other"),
+        ({"ignore_eos": True, "tool_choice": "required"}, "ignore_eos"),
+        ({"min_tokens": 9, "max_tokens": 8}, "min_tokens"),
+        ({"max_tokens": 20.5}, "max_tokens"),
+        ({"repetition_detection": {"max_pattern_size": 4}}, "repetition_detection"),
         ({"replay": {"token_ids": [1]}}, "replay"),
-        ({"thinking": {"effort": "medium"}}, "thinking.effort"),
         ({"tool_choice": "any"}, "tool_choice"),
         ({"tool_choice": "required", "tools": []}, "tool_choice"),
         ({"tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
         ({"tools": [{"function": {"name": "f"}}]}, "tools[0].type"),
-        ({"tools": [{"type": "builtin_function", "function": {"name": "$web"}}]}, "tools[0].type"),
         ({"tools": [{"type": "function"}]}, "tools[0].function"),
         ({"tools": [tool("")]}, "tools[0].function.name"),
         ({"tools": [WEATHER, WEATHER]}, "tools[1]"),
         ({"tools": [WEATHER] * 1_025}, "tools"),
         ({"tools": [tool("f", description="x" * 600_000)]}, "tools[0]"),
         ({"messages": HELLO * 20_001}, "messages"),
-        (
-            {"messages": [{"role": "user", "content": [image_part(1, 1)] * 101}]},
-            "messages[0].content[100]",
-        ),
         (declared("user"), "messages[1].tools"),
         (declared(content="x"), "messages[1].tools"),
         (declared(tools={}), "messages[1].tools"),
@@ -88,7 +84,7 @@ def test_a_bad_request_is_a_400_that_names_the_field(fields, param):
     ],
     ids=range(5),
 )
-def test_a_bad_body(body, cause):
+def test_a_body_that_is_not_a_json_object_is_refused_with_the_cause(body, cause):
     with pytest.raises(ApiError, match=cause):
         pipeline("k2").job(body)
 
@@ -98,9 +94,9 @@ def test_half_a_surrogate_pair_does_not_end_a_conversation():
     assert "cut \ufffd, whole 🌤, spelled \\ud83c" in pipeline("k2").text(request)
 
 
-def test_r18_the_k2_line_refuses_tools_on_a_message():
+def test_strict_api_refuses_tools_on_a_message_on_the_k2_line():
     with pytest.raises(ApiError, match="only K3"):
-        pipeline("k2.5").job(declared())
+        pipeline("k2.5", strict_api=True).job(declared())
 
 
 def test_dynamic_tools_can_be_required():
@@ -118,6 +114,14 @@ def test_dynamic_tools_can_be_required():
         {"presence_penalty": 0.5},
         {"frequency_penalty": 0.5},
         {"n": 2},
+        {"chat_template_kwargs": {"other": 1}},
+        {"thinking": {"effort": "medium"}},
+        {"reasoning_effort": "ultra"},
+        {"tools": [{"type": "builtin_function", "function": {"name": "$web"}}]},
+        {"tools": [{"name": "f", "input_schema": {}}]},
+        {"tool_choice": {"type": "auto"}},
+        {"messages": [{"role": "tool", "tool_call_id": "gone", "content": "x"}]},
+        {"messages": [{"role": "user", "content": [image_part(1, 1)] * 101}]},
         *({"tools": [tool(name)]} for name in ("9lives", "a.b", "x" * 129)),
     ],
 )
@@ -127,7 +131,7 @@ def test_strict_api_refuses_what_moonshot_does(fields):
         pipeline("k3", strict_api=True).job(BASE | fields)
 
 
-def test_r26_defaults_and_both_names_of_the_limit():
+def test_defaults_and_both_names_of_the_limit():
     def sampling(**fields):
         return pipeline("k3", strict_api=True).job(BASE | fields).generation.sampling
 
@@ -137,7 +141,7 @@ def test_r26_defaults_and_both_names_of_the_limit():
     assert sampling(max_tokens=5).max_tokens == sampling(max_completion_tokens=5).max_tokens == 5
 
 
-def test_r29_r31_r34_the_shape_of_a_stream():
+def test_the_shape_of_a_stream():
     kimi = pipeline("k2.5")
     raw = kimi.raw_reply(
         BASE | {"stream": True}, kimi.turn_ids("get_weather", '{"city": "Oslo"}'), 1
@@ -154,13 +158,13 @@ def test_r29_r31_r34_the_shape_of_a_stream():
     assert choices[-1]["usage"]["completion_tokens_details"] == {"reasoning_tokens": 4}
 
 
-def test_r33_no_line_is_long():
+def test_no_line_is_long():
     kimi = pipeline("k2.5")
     ids = kimi.turn_ids("get_weather", json.dumps({"city": "\0" * 50_000}), "\0" * 100_000)
     assert max(map(len, kimi.raw_reply(BASE | {"stream": True}, ids).split(b"\n"))) < 64 << 10
 
 
-def test_r37_r38_usage_comes_last_and_logprobs_stay_json():
+def test_usage_comes_last_and_logprobs_stay_json():
     kimi = pipeline("k2.5")
     request = BASE | {"stream": True, "stream_options": {"include_usage": True}, "logprobs": True}
     reply = Reply(kimi.replying, kimi.job(request).reply)

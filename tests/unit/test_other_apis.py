@@ -10,23 +10,21 @@ from openai.lib.streaming.responses import ResponseStreamState
 from pydantic import TypeAdapter
 
 from app.protocol.errors import ApiError
-from tests.support import CASES, HELLO, WEATHER, assert_expected, call, image_part, pipeline
+from tests.support import (
+    CASES,
+    HELLO,
+    WEATHER,
+    anthropic_tools,
+    assert_expected,
+    call,
+    image_part,
+    pipeline,
+    responses_tools,
+)
 
 MESSAGE_EVENT = TypeAdapter(anthropic.types.RawMessageStreamEvent)
 RESPONSE_EVENT = TypeAdapter(openai.types.responses.ResponseStreamEvent)
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
-
-
-def anthropic_tools(tools):
-    functions = [dict(tool["function"]) for tool in tools]
-    return [{"input_schema": function.pop("parameters", {})} | function for function in functions]
-
-
-def responses_tools(tools):
-    return [
-        {"type": "function", "parameters": None, "strict": None} | tool["function"]
-        for tool in tools
-    ]
 
 
 @each_case
@@ -193,7 +191,7 @@ def test_one_conversation_gives_one_prompt_through_all_three(family):
     assert "Look it up." in pipeline(family).text(requests["chat"])
 
 
-def test_r12_client_specific_items_are_accepted():
+def test_client_specific_items_are_accepted():
     reference = {
         "type": "tool_result",
         "tool_use_id": "a",
@@ -207,7 +205,7 @@ def test_r12_client_specific_items_are_accepted():
         {"type": "tool_search_output", "call_id": "a", "tools": [{"name": "grep"}]},
     ]
     prompt = pipeline("k2.5").text({"input": items}, "responses")
-    assert 'Return of functions.tool_search:0\n[{"name": "grep"}]' in prompt
+    assert "Return of functions.tool_search:0\nThe tool grep is available." in prompt
 
 
 @pytest.mark.parametrize(
@@ -228,6 +226,6 @@ def test_r12_client_specific_items_are_accepted():
         ("responses", {"input": "x", "tools": [{"type": "web_search"}]}, "hosted"),
     ],
 )
-def test_r12_a_refusal_names_the_type_and_the_place(api, request_, message):
+def test_under_strict_api_a_refusal_names_the_type_and_the_place(api, request_, message):
     with pytest.raises(ApiError, match=message):
-        pipeline("k2.5").job(request_, api)
+        pipeline("k2.5", strict_api=True).job(request_, api)

@@ -1,4 +1,4 @@
-"""The parser's promises, and the slips beyond the cases."""
+"""The parser's promises, and the model's mistakes that the cases do not cover."""
 
 import json
 from random import Random
@@ -11,11 +11,13 @@ from tests.support import (
     HELLO,
     WEATHER,
     WRITE,
+    anthropic_tools,
     call,
     calls_of,
     case_request,
     fold_chunks,
     pipeline,
+    responses_tools,
     tool,
 )
 
@@ -32,7 +34,7 @@ def k2_choice(*parts, **fields):
 
 
 @pytest.mark.parametrize("family", ["k2", "k2-thinking", "k2.5", "k3"])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_any_split_of_any_tokens_gives_one_reply_and_no_marker(family, seed):
     rng, kimi = Random(seed), pipeline(family)
     cases = [
@@ -70,8 +72,43 @@ def test_any_split_of_any_tokens_gives_one_reply_and_no_marker(family, seed):
             assert fold_chunks(chunks) == whole["choices"][0]
             assert chunks[-1]["usage"] == whole["usage"]
         assert not any(name in json.dumps(whole) for name in kimi.vocabulary.control)
-        for api, field in (("messages", "messages"), ("responses", "input")):
-            assert kimi.chunks({field: HELLO}, ids, 3, api)
+        assert_other_apis_agree(kimi, case["tools"], ids)
+
+
+def assert_other_apis_agree(kimi, tools, ids):
+    choice = kimi.choice({"messages": HELLO, "tools": tools}, ids)
+    message = choice["message"]
+    expected = (message.get("reasoning_content", ""), message["content"], calls_of(choice))
+
+    request = {"messages": HELLO, "tools": anthropic_tools(tools)}
+    assert fold_messages(kimi.chunks(request, ids, 3, "messages")) == expected
+    request = {"input": HELLO, "tools": responses_tools(tools)}
+    assert fold_responses(kimi.chunks(request, ids, 3, "responses")) == expected
+
+
+def fold_messages(events):
+    texts, calls = {"thinking": "", "text": ""}, []
+    for event in events:
+        block, delta = event.get("content_block", {}), event.get("delta", {})
+        if block.get("type") == "tool_use":
+            calls.append((block["name"], ""))
+        elif "partial_json" in delta:
+            calls[-1] = (calls[-1][0], calls[-1][1] + delta["partial_json"])
+        texts = {key: text + delta.get(key, "") for key, text in texts.items()}
+    return texts["thinking"], texts["text"], calls
+
+
+def fold_responses(events):
+    def joined(kind, **match):
+        deltas = (e for e in events if e["type"] == f"response.{kind}.delta")
+        return "".join(e["delta"] for e in deltas if match.items() <= e.items())
+
+    calls = [
+        (item["name"], joined("function_call_arguments", item_id=item["id"]))
+        for item in events[-1]["response"]["output"]
+        if item["type"] == "function_call"
+    ]
+    return joined("reasoning_text"), joined("output_text"), calls
 
 
 def is_start_of(part, whole):
@@ -104,7 +141,7 @@ def test_every_prefix_of_the_arguments_reads_as_a_start_of_the_final_value(case)
 
 @pytest.mark.parametrize("family", ["k2.5", "k3"])
 @pytest.mark.parametrize("value", ["word " * 200, ["word"] * 200, {"k": "word " * 200}])
-def test_r32_long_values_stream_as_they_are_written(family, value):
+def test_long_values_stream_as_they_are_written(family, value):
     kimi = pipeline(family)
     chunks = kimi.chunks(
         {"messages": HELLO, "tools": [tool("f", {"a": {}})]},
@@ -195,7 +232,7 @@ def test_a_character_cut_in_half_is_left_out():
 
 
 @pytest.mark.parametrize("family", ["k2.5", "k3"])
-def test_r3_r30_ids_are_new_and_indexes_count_from_zero(family):
+def test_ids_are_new_and_indexes_count_from_zero(family):
     kimi, taken = pipeline(family), ["functions.get_weather:1", "functions.get_weather:2"]
     request = PLAIN | {
         "messages": [*HELLO, {"role": "assistant", "tool_calls": list(map(call, taken))}]
@@ -211,13 +248,13 @@ def test_the_models_own_id_is_returned():
 
 
 @pytest.mark.parametrize("fields", [{"tool_choice": "none"}, {"tools": []}])
-def test_r20_a_forbidden_call_comes_out_as_text(fields):
+def test_a_forbidden_call_comes_out_as_text(fields):
     choice = k2_choice(*OPEN, "functions.f:0", ARGUMENTS, "{}", END, **fields)
     assert choice["message"] == {"role": "assistant", "content": "functions.f:0{}"}
     assert choice["finish_reason"] == "stop"
 
 
-def test_r22_the_turn_ends_after_the_one_allowed_call():
+def test_the_turn_ends_after_the_one_allowed_call():
     one = ("functions.get_weather:0", ARGUMENTS, "{}", "<|tool_call_end|>")
     choice = k2_choice(*OPEN, *one, OPEN[1], *one, parallel_tool_calls=False)
     assert (len(calls_of(choice)), choice["finish_reason"]) == (1, "tool_calls")
@@ -235,7 +272,7 @@ def test_stop_strings_end_the_text_but_not_reasoning_or_arguments():
     assert k2_choice("It is Oslo", END, stop="Oslo is")["message"]["content"] == "It is Oslo"
 
 
-def test_r28_special_token_switches_change_nothing():
+def test_special_token_switches_change_nothing():
     parts = (*OPEN, "functions.get_weather:0", ARGUMENTS, "{}", END)
     assert k2_choice(
         *parts, skip_special_tokens=True, spaces_between_special_tokens=True

@@ -1,4 +1,4 @@
-"""Prompts, beyond the fixtures. R numbers name the cases in `tests/data/README.md`."""
+"""Prompts, beyond the fixtures."""
 
 import base64
 import copy
@@ -8,7 +8,7 @@ import re
 import PIL.Image
 import pytest
 
-from app.kimi.vocabulary import _cut
+from app.kimi.vocabulary import _chunks
 from app.protocol.errors import ApiError
 from tests.support import HELLO, WEATHER, call, image_part, pipeline, tool, tool_with
 
@@ -28,7 +28,7 @@ def text(family, *messages, **fields):
 
 
 @pytest.mark.parametrize("foreign", ["call_abc", "toolu_01", "functions_read_3", "functionsread3"])
-def test_r1_r2_foreign_ids_are_renamed_across_the_conversation(foreign):
+def test_foreign_ids_are_renamed_across_the_conversation(foreign):
     prompt = text(
         "k2", assistant(call("x")), result("x"), assistant(call(foreign, "ls")), result(foreign)
     )
@@ -39,7 +39,7 @@ def test_r1_r2_foreign_ids_are_renamed_across_the_conversation(foreign):
     )
 
 
-def test_r4_results_bind_to_the_turn_before_them():
+def test_results_bind_to_the_turn_before_them():
     prompt = text(
         "k2", assistant(call("a", "f"), call("b", "g")), result("b", "B"), result("a", "A"),
         assistant(call("a", "h"), call("a", "i")), result("a", "C"), result("a", "D"),
@@ -56,7 +56,7 @@ def test_r4_results_bind_to_the_turn_before_them():
     ("ids", "order"),
     [(("b", "a"), "f2g1"), (("g:1", "f:0"), "f2g1"), (("b", "unknown"), "f1g2")],
 )
-def test_r4_k3_sorts_results_by_id_or_alias_or_not_at_all(ids, order):
+def test_k3_sorts_results_by_id_or_alias_or_not_at_all(ids, order):
     messages = [assistant(call("a", "f"), call("b", "g")), result(ids[0], "1"), result(ids[1], "2")]
     sent = copy.deepcopy(messages)
     found = re.findall(r'role="tool" tool="(.)" index="."<\|sep\|>(.)', text("k3", *messages))
@@ -66,11 +66,11 @@ def test_r4_k3_sorts_results_by_id_or_alias_or_not_at_all(ids, order):
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)
 @pytest.mark.parametrize("arguments", ['{"city": "Os', "not json", "[1]", "[" * 5_000])
-def test_r5_broken_arguments_in_history_are_kept(family, arguments):
+def test_broken_arguments_in_history_are_kept(family, arguments):
     assert arguments in text(family, assistant(call("a", arguments=arguments)), result("a"))
 
 
-def test_r6_r7_reasoning_is_optional_and_read_under_both_names():
+def test_reasoning_is_optional_and_read_under_both_names():
     assert "<think></think><|tool_calls" in text("k2.5", assistant(call("a")), result("a"))
     for name in ("reasoning", "reasoning_content"):
         assert "<think>why</think>" in text(
@@ -80,26 +80,26 @@ def test_r6_r7_reasoning_is_optional_and_read_under_both_names():
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)
 @pytest.mark.parametrize("calls", [[], [call("a")]])
-def test_r8_empty_content_renders_one_way(family, calls):
+def test_empty_content_renders_one_way(family, calls):
     variants = [{}, {"content": None}, {"content": ""}, {"content": []}]
     assert len({text(family, assistant(*calls, **variant)) for variant in variants}) == 1
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
-def test_r9_text_parts_are_joined(role):
+def test_text_parts_are_joined(role):
     parts = [{"type": "text", "text": "one "}, {"type": "text", "text": "two"}]
     assert "one two" in text("k2", {"role": role, "tool_call_id": "a", "content": parts})
 
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)
-def test_r10_developer_is_system(family):
+def test_developer_is_system(family):
     assert text(family, {"role": "developer", "content": "x"}) == text(
         family, {"role": "system", "content": "x"}
     )
 
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)
-def test_r11_no_text_becomes_a_control_token(family):
+def test_no_text_becomes_a_control_token(family):
     kimi = pipeline(family)
 
     def control_ids(words):
@@ -116,12 +116,12 @@ def test_r11_no_text_becomes_a_control_token(family):
     ) == control_ids("x")
 
 
-def test_r14_a_schema_that_typescript_cannot_express_is_declared_whole():
+def test_a_schema_that_typescript_cannot_express_is_declared_whole():
     odd = tool_with({"properties": {"x": {"oneOf": [{"type": "string"}]}}})
     assert '"oneOf":[{"type":"string"}]' in text("k2.5", tools=[WEATHER, odd])
 
 
-def test_r18_k3_declares_tools_in_place():
+def test_k3_declares_tools_in_place():
     prompt = text("k3", {"role": "system", "tools": [WEATHER]}, {"role": "user", "content": "Next"})
     assert prompt.index("Hello") < prompt.index("## New Tools Available") < prompt.index("Next")
 
@@ -135,17 +135,18 @@ def test_r18_k3_declares_tools_in_place():
         {"reasoning_effort": "none"},
     ],
 )
-def test_r24_each_switch_reaches_prompt_and_parser(switch):
+def test_each_switch_reaches_prompt_and_parser(switch):
     kimi = pipeline("k2.5")
     assert text("k2.5", **switch).endswith("<think></think>")
     assert text("k3", **switch).endswith("<|open|>response<|sep|>")
     assert kimi.choice({"messages": HELLO} | switch, kimi.ids("Hi"))["message"]["content"] == "Hi"
     for family in ("k2-thinking", "k2.7"):
+        assert text(family, **switch).endswith("<think></think>")
         with pytest.raises(ApiError, match="always thinks"):
-            text(family, **switch)
+            pipeline(family, strict_api=True).job({"messages": HELLO} | switch)
 
 
-def test_r25_earlier_reasoning_is_kept_as_each_family_does():
+def test_earlier_reasoning_is_kept_as_each_family_does():
     history = [assistant(content="Hi", reasoning_content="early"), *HELLO]
     keep = {"thinking": {"keep": "all"}}
     assert "early" not in text("k2.5", *history, **keep) + text("k2.6", *history)
@@ -163,7 +164,7 @@ def test_r25_earlier_reasoning_is_kept_as_each_family_does():
         ({"reasoning_effort": "low", "thinking": {"effort": "high"}}, "high"),
     ],
 )
-def test_r25_k3_effort(fields, effort):
+def test_k3_effort(fields, effort):
     assert f"`thinking_effort={effort}`" in text("k3", **fields)
 
 
@@ -197,12 +198,12 @@ def test_k3_does_not_count_its_pending_tokens():
 
 
 def test_long_text_is_cut_where_moonshot_cuts_it():
-    assert [len(piece) for piece in _cut("ab " + "x" * 50_001 + " y")] == [25_003, 25_000, 3]
-    assert [len(piece) for piece in _cut("ab " * 140_000)] == [400_000, 20_000]
+    assert [len(piece) for piece in _chunks("ab " + "x" * 50_001 + " y")] == [25_003, 25_000, 3]
+    assert [len(piece) for piece in _chunks("ab " * 140_000)] == [400_000, 20_000]
 
 
 @pytest.mark.parametrize(("family", "heading"), [("k2.5", "image<"), ("k3", "image 100x60<")])
-def test_r9_an_image_in_a_tool_result_is_rendered_and_counted(family, heading):
+def test_an_image_in_a_tool_result_is_rendered_and_counted(family, heading):
     request = {"messages": [*HELLO, assistant(call("a")), result("a", [image_part(100, 60)])]}
     prompt = pipeline(family).prompt(request)
     assert f"<|media_begin|>{heading}" in pipeline(family).text(request)
@@ -234,7 +235,9 @@ def huge_image():
         ),
     ],
 )
-def test_a_bad_image_is_refused_by_its_place(family, part, cause):
+def test_a_bad_image_becomes_a_note_or_under_strict_api_a_refusal(family, part, cause):
+    message = {"role": "user", "content": [{"type": "text", "text": "See"}, part]}
+    assert re.search(rf"See\[(?=.*was left out).*{cause}", text(family, message))
     with pytest.raises(ApiError, match=cause) as refusal:
-        text(family, {"role": "user", "content": [{"type": "text", "text": "See"}, part]})
+        pipeline(family, strict_api=True).job({"messages": [*HELLO, message]})
     assert (refusal.value.status, refusal.value.param) == (400, "messages[1].content[1]")

@@ -1,10 +1,9 @@
-"""Events as an Anthropic message, streamed or whole."""
+"""Serializes events as an Anthropic message, streamed or whole."""
 
-from msgspec import Raw
 from msgspec.json import encode
 
+from app.api.json_object import readable_object
 from app.api.writer import Writer, named_event
-from app.kimi.output.toolset import read_cut_object
 from app.protocol.conversation import Json
 from app.protocol.errors import ApiError
 from app.protocol.events import Block, Event, Finish, Kind, Usage, fold
@@ -14,6 +13,7 @@ _SIGNATURE = "unsigned"  # clients expect one, and drop thinking that has none
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -69,7 +69,10 @@ class AnthropicWriter(Writer):
 
     @classmethod
     def error_event(cls, error: ApiError, last_sent: bytes) -> bytes:
-        return named_event("error", error=cls.error_body(error)["error"])
+        details = cls.error_body(error)["error"]
+        if error.code == "overloaded":  # the one type of error event that its clients retry
+            details["type"] = "overloaded_error"
+        return named_event("error", error=details)
 
     def _end_block(self, index: int) -> bytes:
         if index < 0:
@@ -106,12 +109,9 @@ def _content(block: Block) -> Json:
         return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
     if block.kind is Kind.TEXT:
         return {"type": "text", "text": text}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(text)}
-
-
-def _input(arguments: str) -> Raw:
-    """This API has no place for broken JSON, so it gets what can be read."""
-    try:
-        return Raw(encode(read_cut_object(arguments)))
-    except (ValueError, RecursionError):  # half a surrogate pair, or absurd depth
-        return Raw(b"{}")
+    return {
+        "type": "tool_use",
+        "id": block.call_id,
+        "name": block.name,
+        "input": readable_object(text),
+    }

@@ -1,159 +1,142 @@
-"""OpenAI's Responses API, stateless, into a `Request`."""
+"""Reads OpenAI's Responses API into a `Request`. Nothing is stored between requests."""
 
-import json
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field, Tag
+from msgspec import Raw
+from msgspec.json import encode
+from pydantic import Field, SkipValidation
 
-from app.api import body
-from app.api.body import BY_JSON_TYPE, Count, Model, Replay
-from app.config.limits import Limits
+from app.api import body, content, tool_use, tools
+from app.api.body import Count, Model
+from app.api.fields import CommonFields
+from app.api.reading import Reading
+from app.api.responses.items import add_message, read_item
+from app.api.tool_use import OpenAiToolChoice
+from app.protocol.adaptations import Adaptation, Adaptations
 from app.protocol.conversation import (
     AnswerFormat,
     Conversation,
-    Image,
     Json,
     Message,
     Request,
     Sampling,
     Thinking,
     Tool,
-    ToolCall,
-    function_tool,
-    nearest_effort,
+    ToolKind,
 )
 from app.protocol.errors import invalid
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
-_UNSUPPORTED = {"top_logprobs": (0,), "truncation": ("disabled",), "context_management": ([],)}
-# Calls that a client ran by itself, and the field that holds their arguments or result.
-_CALLS = {
-    "function_call": "arguments",
-    "custom_tool_call": "input",
-    "tool_search_call": "arguments",
-    "local_shell_call": "action",
-}
-_RESULTS = {
-    "function_call_output": "output",
-    "custom_tool_call_output": "output",
-    "tool_search_output": "tools",
-    "local_shell_call_output": "output",
-}
+_ECHOED = ("instructions", "metadata", "reasoning", "temperature", "top_p")
 
 
-class _Tool(Model):
-    name: str = Field(min_length=1)
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
+class Reasoning(Model):
+    effort: str | None = None
+    summary: str | None = None
+    generate_summary: str | None = None
+    context: str | None = None
 
 
-class _NamedChoice(Model):
-    type: Literal["function"]
-    name: str
-
-
-class _Reasoning(Model):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-
-
-class _Format(Model):
+class TextFormat(Model):
     type: Literal["text", "json_object", "json_schema"]
     definition: Json | None = Field(None, alias="schema")
     strict: bool | None = None
 
 
-class _Text(Model):
-    format: _Format | None = None
+class TextOptions(Model):
+    format: TextFormat | None = None
 
 
-class _Body(Model):
-    input: Annotated[
-        Annotated[str, Tag("<str>")] | Annotated[list[Json], Field(min_length=1), Tag("<list>")],
-        BY_JSON_TYPE,
-    ]
-    model: str | None = None
+class ResponsesRequest(CommonFields):
+    input: SkipValidation[str | list[Json]]
     instructions: str | None = None
-    tools: list[Json] | None = None
-    tool_choice: (
-        Annotated[
-            Annotated[Literal["auto", "none", "required"], Tag("<str>")]
-            | Annotated[_NamedChoice, Tag("<dict>")],
-            BY_JSON_TYPE,
-        ]
-        | None
-    ) = None
+    tools: SkipValidation[list[Json] | None] = None
+    tool_choice: OpenAiToolChoice = None
     parallel_tool_calls: bool | None = None
-    reasoning: _Reasoning | None = None
-    text: _Text | None = None
+    reasoning: Reasoning | None = None
+    include: list[str] | None = None
+    store: bool | None = None
+    text: TextOptions | None = None
+    truncation: Literal["auto", "disabled"] | None = None
     max_output_tokens: Count | None = None
     temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, gt=0, le=1)
-    stream: bool | None = None
     metadata: dict[str, str] | None = None
     prompt_cache_key: str | None = None
-    replay: Replay | None = None
 
 
-def read_request(document: Json, limits: Limits) -> Request:
+def read_request(document: Json, reading: Reading) -> Request:
     for field in _STATEFUL:
         if document.get(field):
             raise invalid(field, "this server stores nothing; send the whole conversation as input")
-    body.check_lengths(document, limits, "input")
-    body.refuse_unsupported(document, _UNSUPPORTED)
-    source = body.validate(_Body, document)
-    messages = [Message("system", [source.instructions])] if source.instructions else []
-    items = (
-        [{"role": "user", "content": source.input}]
-        if isinstance(source.input, str)
-        else source.input
-    )
-    tools = [_tool(tool, f"tools[{place}]") for place, tool in enumerate(source.tools or ())]
-    for place, item in enumerate(items):
-        _add_item(messages, item, f"input[{place}]")
+    reading.refuse_fields(document, {"top_logprobs": (0,)})
+    reading.ignore_fields(document, {"context_management": ([],)}, Adaptation.FIELD_IGNORED)
+    source = body.validate(ResponsesRequest, document)
+    declared, tools_json = reading.value(source.tools, "tools", _read_tools)
+    conversation = _conversation(source, declared, reading)
+    sampling = Sampling(source.max_output_tokens, source.temperature)
+    request = source.request(conversation, sampling, reading)
+    request.cache_key = source.prompt_cache_key
+    request.truncate = source.truncation == "auto"
+    echoed = {field: document.get(field) for field in _ECHOED} | {
+        "max_output_tokens": source.max_output_tokens,
+        "tools": Raw(tools_json),
+        "tool_choice": source.tool_choice or "auto",
+        "parallel_tool_calls": conversation.parallel_calls,
+        "text": document.get("text") or {"format": {"type": "text"}},
+        "truncation": source.truncation or "disabled",
+    }
+    request.options = _reply_options(source, conversation) | {"echo": encode(echoed).decode()}
+    return request
 
-    choice = source.tool_choice or "auto"
-    effort = source.reasoning.effort if source.reasoning else None
+
+def _conversation(source: ResponsesRequest, declared: list[Tool], reading: Reading) -> Conversation:
+    adaptations = reading.adaptations
+    messages = content.read_system_prompt(source.instructions or "", "instructions", adaptations)
+    if isinstance(source.input, str):
+        messages.append(Message("user", [source.input] if source.input else []))
+    else:
+        for entry in reading.history(source.input, "input", read_item):
+            for message in entry:
+                add_message(messages, message)
+    reasoning = source.reasoning or Reasoning()
     conversation = Conversation(
         messages,
-        tools=tools,
-        tool_choice=choice if isinstance(choice, str) else "required",
-        named_tool=None if isinstance(choice, str) else choice.name,
+        tools=declared + _take_opening_tools(messages, declared),
         parallel_calls=source.parallel_tool_calls is not False,
         answer_format=_answer_format(source.text.format if source.text else None),
         thinking=Thinking(
-            None if effort is None else effort != "none",
-            effort=nearest_effort(effort),
+            enabled=reasoning.effort != "none" if reasoning.effort else None,
+            keep={"all_turns": True, "current_turn": False}.get(reasoning.context or ""),
+            effort=None if reasoning.effort == "none" else reasoning.effort,
             where="reasoning.effort",
         ),
     )
-    echoed = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "top_p")
-    return Request(
-        conversation,
-        Sampling(source.max_output_tokens, source.temperature, source.top_p),
-        model=source.model,
-        stream=bool(source.stream),
-        cache_key=source.prompt_cache_key,
-        replay=source.replay.token_ids if source.replay else None,
-        options={field: document.get(field) for field in echoed}
-        | {
-            "tools": source.tools or [],
-            "tool_choice": document.get("tool_choice") or "auto",
-            "parallel_tool_calls": conversation.parallel_calls,
-            "text": document.get("text") or {"format": {"type": "text"}},
-        },
-    )
+    tool_use.separate_namespaces(conversation)
+    tool_use.apply_tool_choice(conversation, source.tool_choice)
+    can_load = any(tool.kind is ToolKind.TOOL_SEARCH for tool in conversation.tools)
+    tool_use.place_tools(conversation, can_load, adaptations)
+    return conversation
 
 
-def _tool(declaration: Json, where: str) -> Tool:
-    if declaration.get("type") != "function":
-        kind = str(declaration.get("type"))[:64]
-        raise invalid(where, f"{kind!r} is a hosted or custom tool; only function tools work here")
-    tool = body.validate(_Tool, declaration, where)
-    return function_tool(where, tool.name, tool.description, tool.parameters, tool.strict)
+def _take_opening_tools(messages: list[Message], declared: list[Tool]) -> list[Tool]:
+    """Removes the `additional_tools` that precede the first user message, and returns their tools.
+
+    Codex can send all its tools so. They belong at the top, where the model was trained to look.
+    """
+    end = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
+    opening = messages[:end]
+    messages[:end] = [message for message in opening if message.parts]
+    added = {t.name: t for message in opening for t in message.loads if isinstance(t, Tool)}
+    taken = {(tool.namespace, tool.name) for tool in declared} if added else set()
+    return [tool for tool in added.values() if (tool.namespace, tool.name) not in taken]
 
 
-def _answer_format(format: _Format | None) -> AnswerFormat | None:
+def _read_tools(value: object, where: str, adaptations: Adaptations) -> tuple[list[Tool], bytes]:
+    """The tools, and their JSON for the reply to repeat."""
+    return tools.read_tools(value, where, adaptations), encode(value or [])
+
+
+def _answer_format(format: TextFormat | None) -> AnswerFormat | None:
     if format is None or format.type == "text":
         return None
     if format.type == "json_object":
@@ -163,68 +146,16 @@ def _answer_format(format: _Format | None) -> AnswerFormat | None:
     return AnswerFormat(format.definition, format.strict, "text.format")
 
 
-def _add_item(messages: list[Message], item: Json, where: str) -> None:
-    kind, role = str(item.get("type") or "message"), item.get("role")
-    if kind == "message" and role in ("user", "system", "developer"):
-        parts = _parts(item.get("content"), f"{where}.content")
-        messages.append(Message("user" if role == "user" else "system", parts))
-    elif kind == "message" and role == "assistant":
-        _turn(messages).parts += _parts(item.get("content"), f"{where}.content")
-    elif kind == "message":
-        raise invalid(f"{where}.role", "must be user, assistant, system or developer")
-    elif kind == "reasoning":
-        if _turn(messages).parts and not messages[-1].calls:  # reasoning opens a new turn
-            messages.append(Message("assistant"))
-        field = "content" if item.get("content") else "summary"
-        texts = _parts(item.get(field) or "", f"{where}.{field}")
-        _turn(messages).reasoning += "".join(text for text in texts if isinstance(text, str))
-    elif kind in _CALLS:
-        name = (
-            body.text_of(item, "name", where) if "name" in item or kind == "function_call" else ""
-        )
-        call = ToolCall(
-            _call_id(item), name or kind.removesuffix("_call"), _text(item.get(_CALLS[kind]))
-        )
-        _turn(messages).calls.append(call)
-    elif kind in _RESULTS:
-        output = item.get(_RESULTS[kind])
-        parts = (
-            [_text(output)] if kind == "tool_search_output" else _parts(output, f"{where}.output")
-        )
-        messages.append(Message("tool", parts, call_id=_call_id(item)))
-    else:
-        raise body.unsupported_type(item, where)
-
-
-def _turn(messages: list[Message]) -> Message:
-    """The assistant's consecutive items are one message."""
-    if not messages or messages[-1].role != "assistant":
-        messages.append(Message("assistant"))
-    return messages[-1]
-
-
-def _call_id(item: Json) -> str:
-    return str(item.get("call_id") or item.get("id") or "")
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value or {}, ensure_ascii=False)
-
-
-def _parts(content: object, where: str) -> list[str | Image]:
-    if isinstance(content, str):
-        return [content] if content else []
-    if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
-        raise invalid(where, "must be a string or a list of parts")
-    parts: list[str | Image] = []
-    for place, part in enumerate(content):
-        here, kind = f"{where}[{place}]", part.get("type")
-        if kind in ("input_text", "output_text", "text", "reasoning_text", "summary_text"):
-            parts.append(body.text_of(part, "text", here))
-        elif kind == "refusal":
-            parts.append(body.text_of(part, "refusal", here))
-        elif kind == "input_image":
-            parts.append(Image(body.text_of(part, "image_url", here), here))
-        else:
-            raise body.unsupported_type(part, here)
-    return [part for part in parts if part]
+def _reply_options(source: ResponsesRequest, conversation: Conversation) -> Json:
+    reasoning = source.reasoning or Reasoning()
+    return {
+        "summary": (reasoning.summary or reasoning.generate_summary or "none") != "none",
+        "encrypted": source.store is False
+        or "reasoning.encrypted_content" in (source.include or ()),
+        # How the client knows each tool that is not a plain function.
+        "tools": {
+            tool.name: [tool.kind.value, tool.namespace, tool.member_name or tool.name]
+            for tool in conversation.declared_tools()
+            if tool.namespace or tool.kind is not ToolKind.FUNCTION
+        },
+    }

@@ -3,13 +3,13 @@
 import argparse
 import json
 import uuid
-from typing import Any
 
 from app.api import body
 from app.cli import offline
 from app.cli.options import positive_integer
 from app.parser.reply import ReplyResources, reply_offline
 from app.protocol.context import RequestContext
+from app.protocol.conversation import Json
 from app.protocol.errors import invalid
 from app.protocol.messages import Submission
 from app.renderer.jobs import JobBuilder
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     class Line(body.Model):
-        request: dict[str, Any]
+        request: Json
         token_ids: list[body.TokenId]
 
     settings = offline.settings_from(arguments)
@@ -40,11 +40,11 @@ def run(arguments: argparse.Namespace) -> int:
             RequestContext(uuid.uuid4().hex), "chat", json.dumps(document).encode()
         )
         request = builder.read(submission)
-        prompt = builder.prompt(request.conversation, "")
+        prompt = builder.prompt(submission, request)
         data = reply_offline(
             resources,
-            builder.reply_spec(submission, request),
-            prompt.counted_tokens + prompt.uncounted_tokens,
+            builder.reply_spec(submission, request, prompt),
+            prompt.length,
             line.token_ids,
             arguments.step or (1 if arguments.stream else None),
         )

@@ -16,8 +16,8 @@ def run(arguments: argparse.Namespace) -> int:
     builder = JobBuilder(offline.settings_from(arguments))
 
     def answer(line: bytes) -> object:
-        request = builder.read(Submission(RequestContext(""), "chat", line))
-        ids = builder.prompt(request.conversation, "").token_ids
+        submission = Submission(RequestContext(""), "chat", line)
+        ids = builder.prompt(submission, builder.read(submission)).token_ids
         return {"text": builder.vocabulary.decode(ids), "token_ids": ids}
 
     return offline.answer_each_line(answer)

@@ -1,21 +1,47 @@
-"""Assembling tool calls from the pieces that the parser finds."""
+"""A tool call as it is sent to the client: its id, its coerced arguments and its outcome."""
 
-import json
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from enum import StrEnum, auto
 from hashlib import blake2b
-from json.encoder import encode_basestring
+from typing import NamedTuple, Protocol
 
 from app.kimi.output.toolset import Toolset
 from app.protocol.events import Kind
 from app.schema.coerce import Coercer, load_json
 
-Emit = Callable[..., None]
-_NATIVE_ID = re.compile(r"(functions\.)?(.+):([0-9]+)", re.DOTALL)
+
+class Outcome(StrEnum):
+    CLEAN = auto()
+    COERCED = auto()  # an argument was converted to the schema's type
+    RECOVERED = auto()  # the call's syntax was wrong, and was repaired
+    INVALID = auto()  # passed on as it is, so that the client's error lets the model recover
+    TRUNCATED = auto()
+
+
+class Reason(StrEnum):
+    """Why a call was recovered or invalid."""
+
+    NONE = ""
+    FOREIGN_ID = auto()
+    NAMELESS_ID = auto()
+    MISSING_MARKER = auto()
+    MISTYPED_VALUE = auto()
+    UNDECLARED_TOOL = auto()
+    SCHEMA = auto()
+    JSON = auto()
+
+
+class CallResult(NamedTuple):
+    outcome: Outcome
+    reason: Reason = Reason.NONE
+
+
+class Emit(Protocol):
+    def __call__(self, kind: Kind, text: str, call_id: str = "") -> None: ...
 
 
 class CallIds:
-    """Ids that the conversation does not hold yet: clients drop a call whose id they know."""
+    """Makes ids that the conversation does not hold yet: clients drop a call whose id they know."""
 
     def __init__(self, history: Iterable[str], seed: str, opaque: bool) -> None:
         self._taken, self._seed, self._opaque = set(history), seed, opaque
@@ -37,93 +63,44 @@ class Call:
     """One call. It streams as soon as its tool is known."""
 
     def __init__(self, tools: Toolset, ids: CallIds, emit: Emit) -> None:
-        self._tools, self._ids, self._emit = tools, ids, emit
+        self.tools, self._ids, self._emit = tools, ids, emit
         self.name = ""
-        self.recovery = ""  # the slip that had to be mended, if any
+        self.repair = Reason.NONE
         self._coercer: Coercer | None = None
         self._sent: list[str] = []
-        self._unnamed: list[str] = []  # arguments that wait for their tool to be worked out
-        self._members = 0
-        self._value: list[str] | None = None  # a typed value that is not streaming yet
-        self._in_string = False
+        self._waiting: list[str] = []  # arguments that came before their tool was known
 
-    def open_by_id(self, written: str) -> None:
-        match = _NATIVE_ID.fullmatch(written)
-        if match and match[1]:
-            return self.open(match[2], written)
-        self.recovery = "foreign_id"
-        self.name = match[2] if match else written.removeprefix("functions.")
-        name = self.name if self.name in self._tools else self._tools.named_in(written)
-        if name or written.startswith("functions."):
-            self.open(name or self.name)
-        return None
-
-    def open(self, name: str, written_id: str | None = None) -> None:
+    def open(self, name: str, written_id: str | None = None) -> Coercer:
         self.name = name
-        self._coercer = Coercer(self._tools.shape(name))
+        self._coercer = Coercer(self.tools.shape(name))
         self._emit(Kind.CALL, name, self._ids.new(name, written_id))
+        return self._coercer
 
     def write_json(self, text: str) -> None:
         if self._coercer is None:
-            self._unnamed.append(text)
+            self._waiting.append(text)
         elif text := self._coercer.feed(text):
             self._sent.append(text)
             self._emit(Kind.ARGUMENTS, text)
 
-    def open_value(self, key: str, kind: str) -> None:
-        """Typed arguments become one JSON object, in the order of their elements."""
-        self._in_string = kind == "string"
-        self._value = None if self._in_string else []
-        opening = ", " if self._members else "{"
-        self.write_json(opening + encode_basestring(key) + (': "' if self._in_string else ": "))
-        self._members += 1
-
-    def write_value(self, text: str) -> None:
-        if self._in_string:
-            self.write_json(encode_basestring(text)[1:-1])
-        elif self._value is None:
-            self.write_json(text)
-        elif not self._value and text.lstrip()[:1] in ("[", "{"):
-            self._value = None
-            self.write_json(text.lstrip())
-        elif text := text if self._value else text.lstrip():
-            self._value.append(text)
-
-    def close_value(self, cut: bool) -> None:
-        if self._value is not None:
-            text = "".join(self._value)
-            try:
-                if not cut:
-                    load_json(text)
-            except ValueError:
-                self.recovery = "mistyped_value"
-                text = json.dumps(text, ensure_ascii=False)
-            self.write_json(text.strip())
-        elif self._in_string and not cut:
-            self.write_json('"')
-
-    def close(self, cut: bool) -> tuple[str, str]:
-        """Ends the call, and returns its outcome and the reason for it."""
-        if self._members and not cut:
-            self.write_json("}")
-        if self._coercer is None:
-            arguments = "".join(self._unnamed)
-            self.recovery = "nameless_id"
-            self.open(self._tools.fitting(arguments) or self.name or "unknown")
+    def close(self, cut: bool) -> CallResult:
+        coercer = self._coercer
+        if coercer is None:
+            arguments, self.repair = "".join(self._waiting), Reason.NAMELESS_ID
+            coercer = self.open(self.tools.fitting(arguments) or self.name or "unknown")
             self.write_json(arguments)
-        assert self._coercer is not None
-        if rest := self._coercer.close(cut):
+        if rest := coercer.close(cut):
             self._sent.append(rest)
             self._emit(Kind.ARGUMENTS, rest)
         if cut:
-            return "truncated", ""
-        if self.name not in self._tools:
-            return "invalid", "undeclared_tool"
+            return CallResult(Outcome.TRUNCATED)
+        if self.name not in self.tools:
+            return CallResult(Outcome.INVALID, Reason.UNDECLARED_TOOL)
         try:
-            if not self._tools.accepts(self.name, load_json("".join(self._sent))):
-                return "invalid", "schema"
+            if not self.tools.accepts(self.name, load_json("".join(self._sent))):
+                return CallResult(Outcome.INVALID, Reason.SCHEMA)
         except ValueError:
-            return "invalid", "json"
-        if self.recovery:
-            return "recovered", self.recovery
-        return ("coerced" if self._coercer.changed else "clean"), ""
+            return CallResult(Outcome.INVALID, Reason.JSON)
+        if self.repair:
+            return CallResult(Outcome.RECOVERED, self.repair)
+        return CallResult(Outcome.COERCED if coercer.changed else Outcome.CLEAN)

@@ -6,7 +6,16 @@ import re
 from app.kimi.families import Family
 from app.kimi.formats import CLOSE, OPEN, SEP, escape_attribute
 from app.kimi.prompt.writer import PromptWriter, compact_json
-from app.protocol.conversation import AnswerFormat, Conversation, Image, Json, Message, ToolCall
+from app.protocol.adaptations import Adaptation, Adaptations
+from app.protocol.conversation import (
+    AnswerFormat,
+    Conversation,
+    Image,
+    Json,
+    Message,
+    Part,
+    ToolCall,
+)
 from app.protocol.errors import invalid
 
 # These texts are part of the format: the model was trained on them, byte for byte.
@@ -25,7 +34,7 @@ _JSON_ANSWER = (
     "The system is invoked with `response_format={}`.\nYour response must be raw JSON data "
     "without markdown code blocks (```json) or any additional formatting."
 )
-EFFORTS = ("low", "high", "max")
+_UNKNOWN_TOOL = "unknown"  # for a result whose call is no longer in the history
 
 
 def _tools_text(tools: list[Json]) -> str:
@@ -53,18 +62,16 @@ def _answer_text(answer: AnswerFormat) -> str:
 
 
 def write_prompt(
-    out: PromptWriter, conversation: Conversation, family: Family, thinking: bool
+    out: PromptWriter, conversation: Conversation, family: Family, adaptations: Adaptations
 ) -> None:
+    thinking = family.is_thinking(conversation.thinking)
     if conversation.tools:
         _open(out, "message", role="system", type="tool-declare")
         out.declaration(conversation.tools, _tools_text)
         _end_message(out)
     if thinking:
-        effort = conversation.thinking.effort or "max"
-        if effort not in EFFORTS:
-            raise invalid(conversation.thinking.where, "K3's effort is low, high or max")
-        _notice(out, "thinking-effort", _EFFORT.format(effort))
-    _write_messages(out, conversation.messages, thinking)
+        _notice(out, "thinking-effort", _EFFORT.format(conversation.thinking.effort or "max"))
+    _write_messages(out, conversation.messages, thinking, adaptations)
     if conversation.tool_choice in _TOOL_CHOICE and not conversation.named_tool:
         _notice(out, "tool-choice", _TOOL_CHOICE[conversation.tool_choice])
     if conversation.answer_format:
@@ -84,7 +91,9 @@ def _open_reply(out: PromptWriter, prefix: Message, thinking: bool) -> None:
     _content(out, prefix.parts)
 
 
-def _write_messages(out: PromptWriter, messages: list[Message], thinking: bool) -> None:
+def _write_messages(
+    out: PromptWriter, messages: list[Message], thinking: bool, adaptations: Adaptations
+) -> None:
     calls: list[ToolCall] = []
     answered = position = 0
     while position < len(messages):
@@ -93,7 +102,9 @@ def _write_messages(out: PromptWriter, messages: list[Message], thinking: bool) 
             end = position
             while end < len(messages) and messages[end].role == "tool":
                 end += 1
-            for name, result in _in_call_order(messages[position:end], calls, answered):
+            for name, result in _in_call_order(
+                messages[position:end], calls, answered, adaptations
+            ):
                 answered += 1
                 _open(out, "message", role="tool", tool=name, index=str(answered))
                 _content(out, result.parts)
@@ -115,7 +126,7 @@ def _write_messages(out: PromptWriter, messages: list[Message], thinking: bool) 
 
 
 def _in_call_order(
-    run: list[Message], calls: list[ToolCall], answered: int
+    run: list[Message], calls: list[ToolCall], answered: int, adaptations: Adaptations
 ) -> list[tuple[str, Message]]:
     """Results with their tools' names. The prompt has no ids, so position is the only link."""
     places = {f"{call.name}:{place}": place for place, call in enumerate(calls)}
@@ -125,9 +136,13 @@ def _in_call_order(
         return [(calls[places[result.call_id]].name, result) for result in ordered]
     named = []
     for place, result in enumerate(run, answered):
-        if not result.name and place >= len(calls):
-            raise invalid("messages", "a tool result's tool_call_id matches no call before it")
-        named.append((result.name or calls[place].name, result))
+        name = result.name or (calls[place].name if place < len(calls) else "")
+        if not name:
+            refusal = invalid("messages", "a tool result's tool_call_id matches no call before it")
+            adaptations.instead_of(refusal, Adaptation.ORPHAN_TOOL_RESULT)
+        elif result.call_id not in places:
+            adaptations.record(Adaptation.ORPHAN_TOOL_RESULT)
+        named.append((name or _UNKNOWN_TOOL, result))
     return named
 
 
@@ -142,7 +157,7 @@ def _assistant_body(out: PromptWriter, message: Message, thinking: bool) -> None
     if message.calls:
         _open(out, "tools")
         for index, call in enumerate(message.calls, 1):
-            write_call(out, call.name, index, call.arguments)
+            out.phrase(write_call, call.name, index, call.arguments)
         _close(out, "tools")
 
 
@@ -196,9 +211,13 @@ def _members(text: str) -> list[tuple[str, str, str]]:
 
 
 def _open(out: PromptWriter, tag: str, **attributes: str) -> None:
+    out.phrase(_write_open_tag, tag, *attributes.items())
+
+
+def _write_open_tag(out: PromptWriter, tag: str, *attributes: tuple[str, str]) -> None:
     out.control(OPEN)
     out.text(tag)
-    for key, value in attributes.items():
+    for key, value in attributes:
         for segment in (f" {key}", '="', escape_attribute(value), '"'):
             out.text(segment)
     out.control(SEP)
@@ -225,9 +244,9 @@ def _notice(out: PromptWriter, kind: str, text: str) -> None:
     _end_message(out)
 
 
-def _content(out: PromptWriter, parts: list[str | Image]) -> None:
+def _content(out: PromptWriter, parts: list[Part]) -> None:
     for part in parts:
         if isinstance(part, str):
             out.text(part)
-        else:
+        elif isinstance(part, Image):
             out.image(part, "image {width}x{height}")

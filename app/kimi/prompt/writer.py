@@ -1,10 +1,12 @@
-"""Writing a prompt as token ids, through one door for structure and another for text."""
+"""Writes a prompt as token ids. Control tokens and text have separate methods, so that no text
+can become a control token."""
 
 import json
+import sys
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
-from typing import Any
+from typing import TypeVarTuple
 
 import msgspec
 
@@ -13,7 +15,10 @@ from app.kimi.vocabulary import Vocabulary
 from app.protocol.conversation import Image, Json, Tool
 from app.util.cache import Cache
 
-SegmentCache = Cache[tuple[Any, ...], bytes]
+SegmentCache = Cache[tuple[Hashable, ...], bytes]
+Arguments = TypeVarTuple("Arguments")
+ID_BYTES = 4
+_PIECE_CHARS = 400_000  # Moonshot's tokenizer cuts text this often, so cutting here changes no id
 
 
 class PromptWriter:
@@ -25,39 +30,53 @@ class PromptWriter:
         cache: SegmentCache,
         salt: str,
         read_image: Callable[[Image], Picture],
+        max_encoded_tokens: int = sys.maxsize,
     ) -> None:
+        """Past `max_encoded_tokens`, text is only measured, and the ids are not a prompt."""
         self._vocabulary, self._cache, self._salt = vocabulary, cache, salt
         self._read_image = read_image
         self._control = _control_segments(vocabulary)
         self._segments: list[bytes] = []
+        self._max_encoded_tokens = max_encoded_tokens
+        self._encoded_tokens = self._encoded_chars = self._skipped_chars = 0
         self.pictures: list[Picture] = []
 
     def control(self, name: str) -> None:
         self._segments.append(self._control[name])
 
     def text(self, text: str) -> None:
-        """One segment of ordinary tokens."""
+        """Writes one segment of ordinary tokens."""
         if text:
             key = (self._salt, text)
-            ids = self._cache.get(key)
-            if ids is None:
-                ids = self._encode(text)
-                self._cache.put(key, ids, text.__sizeof__() + len(ids))
-            self._segments.append(ids)
+            self._segments.append(self._cache.get(key) or self._encode(key, text))
 
-    def declaration(self, tools: list[Tool], describe: Callable[[list[Json]], str]) -> None:
-        """The text that `describe` gives for the tools, which is only built on a cache miss."""
-        declarations = [tool.declaration for tool in tools]
-        source = msgspec.json.encode(declarations)
-        key = (self._salt, describe, source)
+    def joined_text(self, pieces: list[str]) -> None:
+        """Writes the pieces as one segment. They are joined only on a cache miss."""
+        key = (self._salt, *pieces)
+        self._segments.append(self._cache.get(key) or self._encode(key, "".join(pieces)))
+
+    def phrase(
+        self, write: Callable[["PromptWriter", *Arguments], None], *arguments: *Arguments
+    ) -> None:
+        """Caches as one segment what `write` writes for these arguments. It may write no image."""
+        key = (self._salt, write, arguments)
         ids = self._cache.get(key)
         if ids is None:
-            ids = self._encode(describe(declarations))
-            self._cache.put(key, ids, len(source) + len(ids))
+            start = len(self._segments)
+            write(self, *arguments)
+            ids = b"".join(self._segments[start:])
+            del self._segments[start:]
+            self._remember(key, ids, len(repr(arguments)))
         self._segments.append(ids)
 
+    def declaration(self, tools: list[Tool], describe: Callable[[list[Json]], str]) -> None:
+        """Writes the text that `describe` gives for the tools, which is built only on a miss."""
+        declarations = [tool.declaration for tool in tools]
+        key = (self._salt, describe, msgspec.json.encode(declarations))
+        self._segments.append(self._cache.get(key) or self._encode(key, describe(declarations)))
+
     def image(self, image: Image, heading: str) -> None:
-        """The placeholder, with one pad for the Engine to repeat."""
+        """Writes the placeholder, with one pad for the Engine to repeat."""
         picture = self._read_image(image)
         self.pictures.append(picture)
         self.control("<|media_begin|>")
@@ -68,8 +87,28 @@ class PromptWriter:
     def ids(self) -> bytes:
         return b"".join(self._segments)
 
-    def _encode(self, text: str) -> bytes:
-        return array("i", self._vocabulary.encode(text)).tobytes()
+    def skipped_tokens(self) -> int:
+        """An estimate for the text that was only measured, at the rate of the text before it."""
+        return self._skipped_chars * self._encoded_tokens // max(1, self._encoded_chars)
+
+    def _encode(self, key: tuple[Hashable, ...], text: str) -> bytes:
+        ids = array("i")
+        for start in range(0, len(text), _PIECE_CHARS):
+            if self._encoded_tokens > self._max_encoded_tokens:
+                self._skipped_chars += len(text) - start
+                break
+            piece = text[start : start + _PIECE_CHARS]
+            tokens = self._vocabulary.encode(piece)
+            self._encoded_tokens += len(tokens)
+            self._encoded_chars += len(piece)
+            ids.fromlist(tokens)
+        segment = ids.tobytes()
+        self._remember(key, segment, text.__sizeof__())
+        return segment
+
+    def _remember(self, key: tuple[Hashable, ...], ids: bytes, key_bytes: int) -> None:
+        if not self._skipped_chars:
+            self._cache.put(key, ids, key_bytes + len(ids))
 
 
 @cache
@@ -77,5 +116,5 @@ def _control_segments(vocabulary: Vocabulary) -> dict[str, bytes]:
     return {name: array("i", [token]).tobytes() for name, token in vocabulary.control.items()}
 
 
-def compact_json(value: Any) -> str:
+def compact_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=True)

@@ -1,0 +1,1 @@
+"""OpenAI's completions API: a raw prompt in, raw text out."""

@@ -1,0 +1,116 @@
+"""The request fields that several APIs share."""
+
+from typing import Annotated
+
+from pydantic import Field, Tag
+
+from app.api.body import BY_JSON_TYPE, WHOLE, Count, Int64, Model, Natural, Null, Text, TokenId
+from app.api.reading import NeutralValues, Reading
+from app.protocol.conversation import Conversation, Request, Sampling
+from app.protocol.errors import invalid
+from app.protocol.repetition import RepetitionDetection
+
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20), WHOLE]
+
+# Fields of vLLM's chat and completions APIs that would change the result.
+UNSUPPORTED_VLLM_FIELDS: NeutralValues = {
+    **dict.fromkeys(
+        ["guided_choice", "guided_grammar", "guided_json", "guided_regex", "prompt_logprobs",
+         "structural_tag", "structured_outputs", "truncate_prompt_tokens", "allowed_token_ids",
+         "kv_transfer_params"], ()),
+    **dict.fromkeys(
+        ["include_stop_str_in_output", "return_token_ids", "return_tokens_as_token_ids",
+         "use_beam_search"], (False,)),
+    **dict.fromkeys(["bad_words", "logits_processors", "stop_token_ids", "vllm_xargs"], ([], {})),
+    **dict.fromkeys(["best_of", "length_penalty"], (1,)),
+}  # fmt: skip
+
+
+class Replay(Model):
+    token_ids: list[TokenId]
+
+
+class StreamOptions(Model):
+    include_usage: bool | None = None
+
+
+class CommonFields(Model):
+    """The fields of every API."""
+
+    model: str | None = None
+    stream: bool | None = None
+    top_p: float | None = Field(None, gt=0, le=1)
+    priority: Int64 | None = None
+    repetition_detection: RepetitionDetection | None = None
+    cache_salt: str | None = None
+    replay: Replay | None = None
+
+    def request(self, conversation: Conversation, sampling: Sampling, reading: Reading) -> Request:
+        sampling.top_p = self.top_p
+        if self.repetition_detection is not None:
+            sampling.repetition_detection = self.repetition_detection.model_dump()
+        return Request(
+            conversation,
+            sampling,
+            model=self.model,
+            stream=bool(self.stream),
+            priority=self.priority,
+            cache_salt=self.cache_salt,
+            replay=self.replay.token_ids if self.replay else None,
+            adaptations=reading.adaptations,
+        )
+
+
+class SamplingFields(CommonFields):
+    """The fields of both chat and completions."""
+
+    stream_options: StreamOptions | None = None
+    n: Count | None = None
+    stop: Annotated[Text | Annotated[list[str], Tag("<list>")] | Null, BY_JSON_TYPE] = None
+    max_tokens: Count | None = None
+    min_tokens: Natural | None = None
+    ignore_eos: bool | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_k: Annotated[int, Field(ge=-1, lt=2**31), WHOLE] | None = None
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = Field(
+        None, max_length=1024
+    )
+    seed: Int64 | None = None
+    prompt_cache_key: str | None = None
+
+    def sampling(self, max_tokens: int | None, logprobs: int | None) -> Sampling:
+        bias = self.logit_bias or {}
+        if not all(key.isascii() and key.isdigit() and len(key) < 10 for key in bias):
+            raise invalid("logit_bias", "its keys must be token ids")
+        if max_tokens and (self.min_tokens or 0) > max_tokens:
+            raise invalid("min_tokens", f"cannot exceed max_tokens, which is {max_tokens}")
+        return Sampling(
+            max_tokens=max_tokens,
+            min_tokens=self.min_tokens or 0,
+            ignore_eos=bool(self.ignore_eos),
+            temperature=self.temperature,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias={int(key): value for key, value in bias.items()} or None,
+            seed=self.seed,
+            logprobs=logprobs,
+        )
+
+    def request(self, conversation: Conversation, sampling: Sampling, reading: Reading) -> Request:
+        request = super().request(conversation, sampling, reading)
+        request.n = self.n or 1
+        request.stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        request.cache_key = self.prompt_cache_key
+        request.options = {
+            "include_usage": bool(self.stream_options and self.stream_options.include_usage),
+            "logprobs": sampling.logprobs is not None,
+        }
+        return request
