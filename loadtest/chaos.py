@@ -95,8 +95,8 @@ async def chaos(
                 await asyncio.sleep(rng.uniform(4, 12))
                 # Were each new Engine killed as it came, streams would rightly use up their
                 # `max_resumes`. So an Engine is killed only while it has a peer.
-                least = 2 if kind in ("Engine", CORE) else 1
-                while len(alive := await asyncio.to_thread(victims, product, kind)) < least:
+                needed = 2 if kind in ("Engine", CORE) else 1
+                while len(alive := await asyncio.to_thread(victims, product, kind)) < needed:
                     await asyncio.sleep(1)
                 rng.choice(alive).kill()
                 killed[kind] += 1
@@ -109,7 +109,7 @@ async def chaos(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, default=1_000, help="at least")
+    parser.add_argument("--streams", type=int, default=1_000, help="at needed")
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

@@ -66,7 +66,9 @@ class Server:
     """Commands that together serve on one port. Use it in a `with` block."""
 
     def __init__(self, environment: dict[str, str] | None = None) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="kimi-", dir="/tmp"))  # socket paths are short
+        self.folder = Path(
+            tempfile.mkdtemp(prefix="kimi-", dir="/tmp")
+        )  # sockets need a short path
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.environment = loopback_environment(self.folder) | (environment or {})
@@ -134,17 +136,25 @@ def title_of(process: psutil.Process) -> str:
 def shipped_config(
     name: str, deployments: dict[str, dict[str, Any]] | None = None, **args: Any
 ) -> dict[str, Any]:
-    """A shipped config, with some `args` and some options of its deployments replaced."""
-    config = yaml.safe_load(config_text(name))
+    return edited_config(config_text(name), deployments, **args)
+
+
+def edited_config(
+    text: str, deployments: dict[str, dict[str, Any]] | None = None, **args: Any
+) -> dict[str, Any]:
+    """A config, with some `args` and some options of its deployments replaced."""
+    config = yaml.safe_load(text)
     application = config["applications"][0]
     engine = application["args"]["engine"] | args.pop("engine", {})
     application["args"] |= args | {"engine": engine}
-    for deployment in application["deployments"]:
-        changes = (deployments or {}).get(deployment["name"], {})
+    listed = {entry["name"]: entry for entry in application.get("deployments", ())}
+    for name, changes in (deployments or {}).items():
+        deployment = listed.setdefault(name, {"name": name})
         if changes.keys() & {"num_replicas", "autoscaling_config"}:
             deployment.pop("num_replicas", None)
             deployment.pop("autoscaling_config", None)
         deployment |= changes
+    application["deployments"] = list(listed.values())
     return config
 
 

@@ -4,10 +4,10 @@ import contextlib
 
 import pytest
 
-from loadtest.servers import Product, shipped_config
+from loadtest.servers import Product, edited_config, shipped_config
 from tests.e2e.client import KEYS
 from tests.e2e.collector import Collector
-from tests.support import tokenizer_for
+from tests.support import DATA, tokenizer_for
 
 
 class Launcher:
@@ -27,8 +27,12 @@ class Launcher:
             self._name = name
         return self._product
 
-    def close(self):
+    def forget(self):
+        """Keeps later tests off the running server, which a test has changed."""
         self._name = None
+
+    def close(self):
+        self.forget()
         self._running.close()
 
 
@@ -71,3 +75,27 @@ def server(launcher, collector, keys_file):
         "OTEL_BSP_SCHEDULE_DELAY": "200",
     }
     return launcher.shared("replay", config, environment)
+
+
+@pytest.fixture
+def k3(launcher):
+    """The first release's `replay.yaml`, serving K3 with `strict_api`, no grammar under `auto`, a
+    small batch and a KV cache of 32,768 tokens."""
+    engine = {
+        "max_num_seqs": 4,
+        "max_num_batched_tokens": 32,
+        "max_model_len": 30_000,
+        "num_gpu_blocks_override": 2_048,
+    }
+    config = edited_config(
+        (DATA / "release-0.1.0" / "replay.yaml").read_text(),
+        family="k3",
+        tokenizer=tokenizer_for("k3"),
+        strict_api=True,
+        enforce_schemas=False,
+        replay_step_ms=10,
+        max_waiting_requests=2,
+        admission_wait_s=3,
+        engine=engine,
+    )
+    return launcher.shared("k3", config, {"HF_HUB_OFFLINE": "1"})

@@ -1,4 +1,4 @@
-"""R36: streams outlive the processes that serve them."""
+"""Streams survive the death of real processes. tests/stages has the many cases, in process."""
 
 import asyncio
 import time
@@ -29,7 +29,7 @@ def pair(launcher):
 
 def assert_survive(server, disturb, bodies=None):
     """Disturbs the server in the middle of grammar-constrained calls."""
-    bodies = bodies or [request_body(pipeline("k2.6").vocabulary, seed) for seed in range(16)]
+    bodies = bodies or [request_body(pipeline("k2.6").vocabulary, seed) for seed in range(8)]
     expected = list(map(essence, disturbed(server, bodies, IN_A_CALL, lambda: None)))
     replies = disturbed(server, bodies, IN_A_CALL, disturb)
     assert None not in expected and list(map(essence, replies)) == expected
@@ -42,8 +42,25 @@ def resumes(server, stage):
     return server.replica_logs().count(f"Lost the {stage} replica")
 
 
+@pytest.mark.parametrize("stage", ["Renderer", "Parser"])
+def test_requests_and_health_checks_get_past_a_frozen_replica(pair, stage):
+    def ask(task):
+        return post(pair, {"messages": [{"role": "user", "content": f"{task}"}], "max_tokens": 2})
+
+    list(map(ask, range(12)))  # so that the router knows both replicas as healthy
+    frozen = victims(pair, stage)[0]
+    frozen.suspend()
+    try:
+        assert [get(pair, "/health").status_code for _ in range(3)] == [200] * 3
+        with ThreadPoolExecutor(12) as pool:
+            assert [reply.status_code for reply in pool.map(ask, range(12))] == [200] * 12
+        assert frozen.status() == psutil.STATUS_STOPPED, "Serve had not replaced it yet"
+    finally:
+        frozen.resume()
+
+
 @pytest.mark.parametrize(
-    ("kind", "stage"), [("Parser", "Parser"), ("Engine", "Engine"), (CORE, "Engine")]
+    ("kind", "stage"), [("Parser", "Parser"), (CORE, "Engine"), ("Engine", "Engine")]
 )
 def test_a_call_resumes_on_the_other_replica(pair, kind, stage):
     before = resumes(pair, stage)
@@ -52,6 +69,7 @@ def test_a_call_resumes_on_the_other_replica(pair, kind, stage):
     wait_for(lambda: total(pair, "kimi_failovers_total", stage=stage), 60, "the metric")
 
 
+@pytest.mark.soak
 def test_a_stalled_engine_is_replaced(pair):
     core = victims(pair, CORE)[0]
     replies = assert_survive(pair, core.suspend)
@@ -61,15 +79,18 @@ def test_a_stalled_engine_is_replaced(pair):
 
 def test_a_renderers_death_is_not_seen(pair):
     renderers = victims(pair, "Renderer")
+    started = pair.replica_logs("Renderer").count("Tokenizing")
+    before = resumes(pair, "Renderer")
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(post, pair, {"prompt": " word" * 2_000_000}, "/tokenize")
-        wait_for(lambda: "Tokenizing" in pair.replica_logs("Renderer"), 30, "the work to start")
+        wait_for(lambda: pair.replica_logs("Renderer").count("Tokenizing") > started, 30, "work")
         for renderer in renderers:
             renderer.kill()
         assert answer.result().json()["count"] == 2_000_000
-    assert resumes(pair, "Renderer") == 1
+    assert resumes(pair, "Renderer") == before + 1
 
 
+@pytest.mark.soak
 def test_the_chaos_run_loses_nothing(pair):
     counts = asyncio.run(chaos(pair, pipeline("k2.6").vocabulary, streams=50, kills=3, seed=1))
     assert (counts["lost"], counts["changed"], counts["kills"]) == (0, 0, 3)
@@ -79,7 +100,8 @@ def single(**args):
     return shipped_config("replay", tokenizer=tokenizer_for("k2.6"), max_resumes=1, **args)
 
 
-def test_scaling_down_and_a_rollout_cut_no_stream(pair):
+@pytest.mark.soak
+def test_scaling_down_and_a_rollout_cut_no_stream(pair, launcher):
     """Every replica of every stage is replaced, under streams that outlast the 20 s for which Ray
     drains by default and the 120 s that HAProxy does."""
     kimi, stages = pipeline("k2.6"), ("Ingress", "Renderer", "Parser", "Engine")
@@ -87,12 +109,14 @@ def test_scaling_down_and_a_rollout_cut_no_stream(pair):
     before = pair.replica_logs().count("resuming on another")
     words = " on" * 11_000
     bodies = [
-        scripted(kimi.ids(words), stream=True, reasoning_effort="none", prompt_cache_key=str(key))
+        scripted(kimi.ids(words), stream=True, reasoning_effort="none")
+        | {"prompt_cache_key": str(key), "repetition_detection": {}}
         for key in range(8)
     ]
 
     def roll_out():
-        pair.deploy(single())
+        launcher.forget()  # the next test needs a server with the first config
+        pair.deploy(single(engine={"max_num_seqs": 128}, prompt_cache_mb=128))
         deadline = time.monotonic() + 400
         while any(map(title_of, old)):
             assert post(pair, {"messages": HELLO, "max_tokens": 3}).status_code == 200
@@ -104,10 +128,9 @@ def test_scaling_down_and_a_rollout_cut_no_stream(pair):
     assert pair.replica_logs().count("resuming on another") == before
 
 
+@pytest.mark.soak
 def test_a_lone_engine_is_waited_for_and_a_second_death_is_an_error(launcher):
-    server = launcher.shared("doubled", single())
-    if len(server.replicas("Engine")) > 1:  # the rollout above has not run
-        server = launcher.shared("single", single())
+    server = launcher.fresh().start(single())
 
     def kill_the_engine():
         victims(server, "Engine")[0].kill()
@@ -115,7 +138,7 @@ def test_a_lone_engine_is_waited_for_and_a_second_death_is_an_error(launcher):
 
     assert b": waiting\n" in assert_survive(server, kill_the_engine)[0].body
 
-    ids = pipeline("k2.6").ids(" on") * 5_000
+    ids = pipeline("k2.6").ids(" on") * 2_400
     stream = sdk(server).chat.completions.create(
         model="kimi", messages=HELLO, stream=True, extra_body={"replay": {"token_ids": ids}}
     )

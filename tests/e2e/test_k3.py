@@ -1,13 +1,11 @@
-"""K3 on the replay worker, with `strict_api`, no grammar under `auto`, and little room."""
+"""K3 on the replay worker, and what a small batch and a small cache bring out."""
 
 import asyncio
 import json
 
-import pytest
-
 from loadtest.chaos import victims
-from loadtest.servers import shipped_config, wait_for
-from loadtest.wire import http_request, send
+from loadtest.servers import wait_for
+from loadtest.wire import Reply, http_request, send
 from tests.e2e.client import TOOLS, assert_fits, disturbed, post, scripted, total
 from tests.support import (
     HELLO,
@@ -17,17 +15,7 @@ from tests.support import (
     fold_chunks,
     pipeline,
     sse_events,
-    tokenizer_for,
 )
-
-
-@pytest.fixture
-def k3(launcher):
-    config = shipped_config(
-        "replay", family="k3", tokenizer=tokenizer_for("k3"), strict_api=True, replay_step_ms=10,
-        enforce_schemas=False, max_waiting_requests=2, engine={"max_num_seqs": 4},
-    )  # fmt: skip
-    return launcher.shared("k3", config, {"HF_HUB_OFFLINE": "1"})
 
 
 def test_a_tool_loop_with_tools_declared_on_a_message(k3):
@@ -47,7 +35,7 @@ def test_a_tool_loop_with_tools_declared_on_a_message(k3):
     assert len(set(ids)) == len(ids)
 
 
-def test_strict_api(k3):
+def test_strict_api_refuses_what_moonshot_does(k3):
     assert post(k3, {"messages": HELLO, "top_p": 0.5}).json()["error"]["param"] == "top_p"
 
 
@@ -63,10 +51,15 @@ def test_tool_calls_are_counted_by_outcome(k3):
         "invalid": scripted(turn('{"days": 3}')),
         "truncated": scripted(clean, max_tokens=len(clean) - 11),
     }
+
+    def counted(outcome):
+        return total(k3, "kimi_tool_calls_total", outcome=outcome)
+
+    before = {outcome: counted(outcome) for outcome in requests}
     for request in requests.values():
         assert post(k3, request | {"tools": [WEATHER]}).status_code == 200
     for outcome in requests:
-        wait_for(lambda o=outcome: total(k3, "kimi_tool_calls_total", outcome=o), 60, outcome)
+        wait_for(lambda o=outcome: counted(o) > before[o], 60, outcome)
 
 
 def test_past_capacity_is_a_429_and_the_admitted_finish(k3):
@@ -88,3 +81,42 @@ def test_a_k3_call_keeps_its_id_when_the_only_parser_dies(k3):
     (reply,) = disturbed(k3, [body], b"line", victims(k3, "Parser")[0].kill)
     assert [(call.name, call.arguments) for call in reply.turn.calls] == [("write_file", arguments)]
     assert reply.body.count(b'"id":"call_') == 1
+
+
+def test_a_short_prompt_passes_a_long_prefill(k3):
+    def request(text):
+        messages = [{"role": "user", "content": text}]
+        return http_request({"messages": messages, "max_tokens": 1, "stream": True})
+
+    async def race():
+        long = Reply()
+        prefill = asyncio.create_task(send(k3.port, request(" long" * 6_000), long))
+        while not long.arrivals:
+            await asyncio.sleep(0.01)
+        short = await send(k3.port, request("Short."))
+        assert short.turn.finish == "length" and not prefill.done()
+        assert (await prefill).turn.finish == "length"
+
+    asyncio.run(race())
+
+
+def test_a_cold_conversation_waits_and_the_live_ones_stay_cached(k3):
+    ids = pipeline("k3").turn_ids("get_weather", '{"city": "Oslo"}')
+
+    def turn(messages, **fields):
+        return post(k3, scripted(ids, messages=messages, tools=[WEATHER], **fields))
+
+    *live, cold = ([{"role": "user", "content": f" {word}" * 10_000}] for word in "abc")
+    for messages in live:
+        reply = turn(messages).json()["choices"][0]["message"]
+        result = {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "Sun"}
+        messages += [reply, result]
+
+    whole, streamed = turn(cold), turn(cold, stream=True)
+    assert (whole.status_code, whole.headers["retry-after"]) == (429, "1")
+    assert streamed.content.startswith(b":") and streamed.content.count(b"\n\n") > 2
+    assert sse_events(streamed.content)[-1]["error"]["code"] == "overloaded"
+    assert post(k3, {"messages": HELLO, "max_tokens": 2}).status_code == 200
+    for messages in live:
+        assert turn(messages).json()["usage"]["cached_tokens"] > 10_000
+    wait_for(lambda: total(k3, "kimi_conversation_cache_usage") > 0.6, 60, "the metric")

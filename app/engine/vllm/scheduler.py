@@ -14,11 +14,11 @@ from typing import Any
 import msgspec
 import xgrammar
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend, XgrammarGrammar
 
 from app.engine.vllm.arguments import OUR_KEY
 from app.engine.vllm.matcher import grammar_compiler
+from app.engine.vllm.prefill_order import ShortPrefillsFirst
 from app.kimi.families import FAMILIES
 from app.kimi.vocabulary import load_vocabulary
 
@@ -51,7 +51,7 @@ class ResumableBackend(XgrammarBackend):
         del self.compiler
 
 
-class KimiScheduler(Scheduler):
+class KimiScheduler(ShortPrefillsFirst):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         config, manager = self.vllm_config, self.structured_output_manager

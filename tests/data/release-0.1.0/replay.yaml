@@ -1,0 +1,74 @@
+# NOT Kimi: scripted tokens in Kimi's vocabulary, for tests, load tests and benchmarks.
+proxy_location: EveryNode
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+# Serve's fast path: HAProxy in front, and gRPC between replicas. docs/configuration.md explains each.
+controller_options:
+  runtime_env:
+    env_vars: &transport
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_LOG_TO_STDERR: "1"
+      RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE: "1"
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "536870912"
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
+      RAY_SERVE_HAPROXY_NBTHREAD: "1"
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "5000"
+      RAY_SERVE_HAPROXY_METRICS_ENABLED: "0"
+      RAY_SERVE_HAPROXY_TUNE_BUFSIZE: "65536"
+      MALLOC_MMAP_THRESHOLD_: "8388608"
+      MALLOC_TRIM_THRESHOLD_: "33554432"
+
+applications:
+  - name: kimi
+    route_prefix: /
+    import_path: app.main:build
+    runtime_env:
+      env_vars: *transport
+    args:
+      model: moonshotai/Kimi-K2.6  # only its vocabulary is read, unless `tokenizer` is set
+      family: k2.6
+      served_model_name: kimi
+      worker: replay
+      replay_step_ms: 20
+      resume_wait_s: 180
+      stall_timeout_s: 30
+      engine:
+        max_model_len: 262144
+        max_num_seqs: 256
+        max_num_batched_tokens: 16384
+    deployments:
+      - name: Ingress
+        ray_actor_options: {num_cpus: 0.1}
+        max_surge_percent: 100
+        autoscaling_config:
+          min_replicas: 1
+          max_replicas: 2
+          target_ongoing_requests: 400
+          upscale_delay_s: 10
+          downscale_delay_s: 300
+      - name: Renderer
+        ray_actor_options: {num_cpus: 0.1}
+        max_surge_percent: 100
+        autoscaling_config:
+          min_replicas: 1
+          max_replicas: 2
+          target_ongoing_requests: 8
+          upscale_delay_s: 40
+          downscale_delay_s: 300
+      - name: Parser
+        ray_actor_options: {num_cpus: 0.1}
+        max_surge_percent: 100
+        autoscaling_config:
+          min_replicas: 1
+          max_replicas: 2
+          target_ongoing_requests: 600
+          upscale_delay_s: 10
+          downscale_delay_s: 300
+      - name: Engine
+        num_replicas: 1
+        max_surge_percent: 100
