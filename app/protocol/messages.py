@@ -26,6 +26,7 @@ class Submission(Struct):
     api: str
     body: bytes
     context_length: int | None = None  # the model's; unknown until an Engine has loaded it
+    count_only: bool = False  # `tokenize` then returns the count without the token ids
 
 
 class Choice(Struct):
