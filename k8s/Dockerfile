@@ -1,12 +1,15 @@
 # One image for every pod. From the repository's root:
 #   docker build -f k8s/Dockerfile -t REGISTRY/kimi-serve:0.1.0 .
-# vLLM's PyTorch needs CUDA 13 (driver 580 or later), and FlashInfer builds its kernels with nvcc.
+# vLLM's PyTorch needs CUDA 13 (driver 580 or later). The `devel` image has nvcc, for the kernels
+# that are compiled when a model first loads.
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04
 
-# KubeRay's probes call wget. The verbs libraries let NCCL use RDMA.
+# Triton needs a C compiler and Python's headers, KubeRay's probes call wget, and NCCL uses the
+# verbs libraries for RDMA.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-       ca-certificates ibverbs-providers libibverbs1 ninja-build python3-dev python3-venv wget \
+       build-essential ca-certificates ibverbs-providers libibverbs1 ninja-build python3-dev \
+       python3-venv wget \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/kimi-serve
@@ -14,6 +17,12 @@ ENV PATH=/opt/kimi-serve/venv/bin:$PATH
 COPY pyproject.toml requirements.lock README.md ./
 RUN python3 -m venv venv && venv/bin/pip install --no-cache-dir uv \
     && venv/bin/uv pip install --python venv --no-cache --compile-bytecode -c requirements.lock -r pyproject.toml
+
+# FlashInfer's precompiled kernels, which every new pod would otherwise compile or download. For a
+# smaller image, name your GPUs' architecture: --build-arg FLASHINFER_OPTIONS="--sm sm90a"
+ARG FLASHINFER_OPTIONS=
+RUN PIP_NO_CACHE_DIR=1 python -m flashinfer download-kernels $FLASHINFER_OPTIONS
+
 COPY app app
 COPY configs configs
 COPY loadtest loadtest

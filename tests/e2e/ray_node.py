@@ -1,5 +1,7 @@
-"""A Ray worker node, from start parameters in JSON. `ray start` refuses to join a cluster that
-is kept to the loopback address."""
+"""Starts a Ray worker node from start parameters in JSON.
+
+`ray start` cannot be used: it refuses to join a cluster that listens only on loopback.
+"""
 
 import json
 import signal

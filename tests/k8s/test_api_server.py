@@ -1,19 +1,42 @@
-"""The chart, against a real kube-apiserver with strict validation."""
+"""The chart, against a real kube-apiserver with strict validation.
+
+KubeRay's operator does not run here. `operator_objects` makes the pods and the Service that its
+BuildPod and BuildServeService would, in the parts that decide where traffic goes.
+"""
 
 import json
 import os
+import shutil
 import subprocess
+import warnings
 from pathlib import Path
 
 import pytest
 import yaml
 
 from loadtest.servers import Server, free_port, wait_for
-from tests.k8s.chart import CHART, VARIANTS, container, groups, of_kind, render
+from tests.k8s.chart import (
+    CHART,
+    POD_SETTINGS,
+    VARIANTS,
+    args_of,
+    container,
+    groups,
+    of_kind,
+    render,
+)
 from tests.support import ROOT, missing, program
 
-# Other projects' kinds. Their definitions are used if KIMI_CRDS has them.
-FOREIGN = {"PodMonitor", "PrometheusRule", "HTTPRoute"}
+# Kinds that the Prometheus operator and the Gateway API define. They are validated only if the
+# KIMI_CRDS folder has their definitions. test_pods.py always checks what they refer to.
+OPTIONAL_KINDS = {"PodMonitor", "PrometheusRule", "HTTPRoute"}
+FIRST_RELEASE = Path(__file__).parent / "first-release"
+# The options of the first release that are off by default.
+FIRST_OPTIONS = {
+    "args": {"limits": {"images": 8}, "engine": {"tensor_parallel_size": 4}},
+    "deployments": {"Engine": {"autoscaling_config": {"max_replicas": 2}}},
+    "gpu": {"rdma": {"enabled": True}, "env": {"NCCL_DEBUG": "INFO"}},
+} | {key: VARIANTS["everything"][1][key] for key in ("image", "ingress", "loadTest")}
 
 
 class Cluster(Server):
@@ -52,12 +75,15 @@ class Cluster(Server):
             command, env=self.environment, input=text, capture_output=True, text=True
         )
 
-    def must(self, name, *arguments):
-        run = self.run(name, *arguments)
+    def must(self, name, *arguments, text=None):
+        run = self.run(name, *arguments, text=text)
         assert run.returncode == 0, run.stderr
         return run.stdout
 
-    def try_out(self, documents):
+    def create(self, *documents):
+        self.must("kubectl", "create", "-f", "-", text=yaml.safe_dump_all(documents))
+
+    def dry_run(self, documents):
         options = ("--dry-run=server", "--validate=strict", "-f", "-")
         return self.run("kubectl", "create", *options, text=yaml.safe_dump_all(documents))
 
@@ -71,26 +97,99 @@ def cluster():
         cluster.start()
         cluster.must("kubectl", "create", "-f", definitions)
         cluster.must("kubectl", "wait", "--for=condition=Established", "crd", "--all")
-        kinds = "jsonpath={.items[*].spec.names.kind}"
-        cluster.unknown = FOREIGN - set(cluster.must("kubectl", "get", "crd", "-o", kinds).split())
+        kinds = cluster.must("kubectl", "get", "crd", "-o", "jsonpath={.items[*].spec.names.kind}")
+        cluster.undefined = sorted(OPTIONAL_KINDS - set(kinds.split()))
+        if cluster.undefined:
+            warnings.warn(f"NOT validated, for want of CRDs: {cluster.undefined}", stacklevel=1)
+        priority = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "value": 1}
+        runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "nvidia"}
+        cluster.create(
+            priority | {"metadata": {"name": POD_SETTINGS["priorityClassName"]}},
+            runtime | {"metadata": {"name": POD_SETTINGS["runtimeClassName"]}},
+        )
         yield cluster
+
+
+def operator_objects(documents):
+    """One pod of each group, and the Service. The operator overrides any selector or `ray.io/serve`
+    label that the chart gives, so the Service selects every worker."""
+    selector = {"ray.io/cluster": "kimi", "ray.io/serve": "true"}
+    pods = []
+    for name, group in groups(documents).items():
+        metadata = group["template"]["metadata"]
+        labels = metadata["labels"] | selector | {"ray.io/serve": str(name != "head").lower()}
+        metadata = metadata | {"name": name, "labels": labels}
+        pods.append(group["template"] | {"apiVersion": "v1", "kind": "Pod", "metadata": metadata})
+    service = of_kind(documents, "RayService")[0]["spec"]["serveService"]
+    spec = service["spec"] | {"selector": selector}
+    return [*pods, service | {"apiVersion": "v1", "kind": "Service", "spec": spec}]
+
+
+def assert_accepted(cluster, documents):
+    """Pods and Services must meet rules that the RayService's schema lacks."""
+    documents = [document for document in documents if document["kind"] not in cluster.undefined]
+    run = cluster.dry_run(documents + operator_objects(documents))
+    assert (run.returncode, run.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_variant_is_accepted(cluster, variant):
-    documents = [d for d in render(*VARIANTS[variant]) if d["kind"] not in cluster.unknown]
-    # The operator would make these. As pods they meet rules that the RayService's schema lacks.
-    for name, group in groups(documents).items():
-        pod = group["template"] | {"apiVersion": "v1", "kind": "Pod"}
-        documents.append(pod | {"metadata": pod["metadata"] | {"name": name}})
-    run = cluster.try_out(documents)
-    assert (run.returncode, run.stderr) == (0, "")
+    assert_accepted(cluster, render(*VARIANTS[variant]))
+
+
+@pytest.mark.parametrize("config", ["kimi", "kimi-k2-instruct", "kimi-k3"])
+def test_the_first_releases_values_are_accepted(cluster, config, tmp_path):
+    """They replace the chart's defaults here, as they do under `helm upgrade --reuse-values`."""
+    shutil.copytree(CHART, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(FIRST_RELEASE, tmp_path, dirs_exist_ok=True)
+    assert_accepted(cluster, render(config, chart=tmp_path))
+    documents = render(config, FIRST_OPTIONS, chart=tmp_path)
+    assert_accepted(cluster, documents)
+    assert 4 % args_of(documents)["engine"]["decode_context_parallel_size"] == 0
+
+
+def test_the_service_sends_clients_only_to_cpu_pods(cluster):
+    *pods, service = operator_objects(render())
+    cluster.must("kubectl", "create", "namespace", "routing")
+    cluster.create({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node"}})
+    for pod in pods:
+        pod["spec"]["nodeName"] = "node"
+    in_namespace = ("kubectl", "--namespace=routing")
+    cluster.must(*in_namespace, "create", "-f", "-", text=yaml.safe_dump_all([*pods, service]))
+    cluster.spawn(
+        program("kube-controller-manager"), f"--kubeconfig={cluster.folder}/kubeconfig",
+        "--controllers=endpointslice-controller", "--leader-elect=false", "--secure-port=0",
+    )  # fmt: skip
+
+    def make_ready(pod, address):
+        ready = [{"type": "Ready", "status": "True"}]
+        status = {"phase": "Running", "podIP": address, "conditions": ready}
+        patch = ("--subresource=status", "--type=merge", "-p", json.dumps({"status": status}))
+        cluster.must(*in_namespace, "patch", "pod", pod, *patch)
+
+    def ports_by_pod():
+        slices = json.loads(cluster.must(*in_namespace, "get", "endpointslices", "-o", "json"))
+        return {
+            endpoint["targetRef"]["name"]: [port["port"] for port in found["ports"] or []]
+            for found in slices["items"]
+            for endpoint in found["endpoints"] or []
+        }
+
+    # port-forward picks the GPU pod here. It finds the port, and fails only for want of a kubelet.
+    make_ready("gpu", "192.0.2.1")
+    forward = cluster.run(*in_namespace, "port-forward", "service/kimi-api", ":8000")
+    assert "no preferred addresses" in forward.stderr
+
+    make_ready("head", "192.0.2.2")
+    make_ready("cpu", "192.0.2.3")
+    wait_for(lambda: "cpu" in ports_by_pod(), 60, "the Service's endpoints")
+    assert ports_by_pod() == {"cpu": [8000], "gpu": []}
 
 
 def test_a_misspelt_field_is_refused(cluster):
     documents = render()
     container(groups(documents)["gpu"])["volumeMount"] = []
-    run = cluster.try_out(of_kind(documents, "RayService"))
+    run = cluster.dry_run(of_kind(documents, "RayService"))
     assert run.returncode and "unknown field" in run.stderr and "volumeMount" in run.stderr
 
 

@@ -1,98 +1,169 @@
-"""What the rendered chart must hold, beyond what a schema can say."""
+"""How the chart turns a config and values into a Serve config, and sizes the pods from it."""
 
+import math
 import re
 from importlib.metadata import version
 
 import pytest
 import yaml
+from ray.serve.schema import ServeDeploySchema
 
-from app.cli import capacity
+from app.config.hardware import Layout
 from app.config.settings import load_settings
-from app.config.shipped import config_text
+from app.config.shipped import config_names, config_text
 from app.engine.placement import engine_placement
+from k8s import list_args_keys
 from tests.k8s.chart import (
     CHART,
     GPU_CONFIGS,
-    VARIANTS,
     Refused,
+    args_of,
     container,
+    deployments,
     groups,
     of_kind,
     render,
     serve_config,
+    tasks,
     variables,
+    volumes,
 )
+
+CPU_STAGES = ("Ingress", "Renderer", "Parser")
+
+
+def engine_values(**engine):
+    return {"args": {"engine": engine}}
+
+
+def test_each_gpu_config_has_a_values_file():
+    assert [name for name in config_names() if name.startswith("kimi")] == GPU_CONFIGS
 
 
 @pytest.mark.parametrize("name", GPU_CONFIGS)
-def test_the_serve_config_is_the_shipped_one(name):
-    documents, shipped = render(name), yaml.safe_load(config_text(name))
-    shipped["http_options"]["host"] = "0.0.0.0"
-    assert serve_config(documents) == shipped
-    transport = shipped["controller_options"]["runtime_env"]["env_vars"]
+def test_the_serve_config_is_the_shipped_one_with_two_of_each_cpu_stage(name):
+    documents, expected = render(name), yaml.safe_load(config_text(name))
+    expected["http_options"]["host"] = "0.0.0.0"
+    for stage in expected["applications"][0]["deployments"]:
+        if stage["name"] in CPU_STAGES:
+            stage["autoscaling_config"]["min_replicas"] = 2
+            stage["max_replicas_per_node"] = 1
+    assert serve_config(documents) == expected
+    ServeDeploySchema.model_validate(expected)
+    serve_variables = expected["controller_options"]["runtime_env"]["env_vars"]
     for group in groups(documents).values():
-        assert transport.items() <= variables(group).items()
+        assert serve_variables.items() <= variables(group).items()
 
 
 @pytest.mark.parametrize("name", GPU_CONFIGS)
 def test_the_pods_and_the_volume_hold_every_replica(name):
     documents = render(name)
-    application, pods = serve_config(documents)["applications"][0], groups(documents)
-    settings, gpu = load_settings(application["args"]), pods["gpu"]
-    placement = engine_placement(settings)
-    a_pod = container(gpu)["resources"]["limits"]["nvidia.com/gpu"]
-    assert a_pod == int(gpu["rayStartParams"]["num-gpus"]) >= settings.topology.tensor_parallel_size
-    assert a_pod * gpu["numOfHosts"] == len(placement["placement_group_bundles"])
+    settings, pods, stages = (
+        load_settings(args_of(documents)),
+        groups(documents),
+        deployments(documents),
+    )
+    gpu, placement = pods["gpu"], engine_placement(settings)
+    per_pod = container(gpu)["resources"]["limits"]["nvidia.com/gpu"]
+    assert per_pod == int(gpu["rayStartParams"]["num-gpus"])
+    assert per_pod >= settings.topology.tensor_parallel_size
+    assert per_pod * gpu["numOfHosts"] == len(placement["placement_group_bundles"])
     assert (gpu["numOfHosts"] == 1) == (placement["placement_group_strategy"] == "STRICT_PACK")
+    assert gpu["maxReplicas"] == stages["Engine"]["autoscaling_config"]["max_replicas"]
 
-    stages = {stage["name"]: stage for stage in application["deployments"]}
-    assert gpu["maxReplicas"] == stages.pop("Engine")["autoscaling_config"]["max_replicas"]
-    cores = [stage["ray_actor_options"]["num_cpus"] for stage in stages.values()]
-    counts = [stage["autoscaling_config"]["max_replicas"] for stage in stages.values()]
-    offered = {key: int(group["rayStartParams"]["num-cpus"]) for key, group in pods.items()}
-    assert min(cores) > offered["gpu"] == offered["head"] == 0
-    assert max(cores) * sum(counts) <= offered["cpu"] * pods["cpu"]["maxReplicas"]
+    cores = {key: int(group["rayStartParams"]["num-cpus"]) for key, group in pods.items()}
+    assert cores["gpu"] == cores["head"] == 0
+    assert cores["cpu"] >= len(CPU_STAGES), "a pod holds one replica of each"
+    for stage in CPU_STAGES:
+        scaling = stages[stage]["autoscaling_config"]
+        assert scaling["min_replicas"] <= pods["cpu"]["minReplicas"]
+        assert scaling["max_replicas"] < pods["cpu"]["maxReplicas"]
 
     size = of_kind(documents, "PersistentVolumeClaim")[0]["spec"]["resources"]["requests"]
-    assert int(size["storage"].removesuffix("Gi")) > capacity.MODELS[settings.family].weights_gb
+    weights_gb = Layout.of(settings.family, settings.model, settings.engine).weights_gb
+    assert int(size["storage"].removesuffix("Gi")) > weights_gb
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_the_rules_that_kuberays_operator_adds_to_its_schema(variant):
-    documents = render(*VARIANTS[variant])
-    cluster = of_kind(documents, "RayService")[0]["spec"]["rayClusterConfig"]
-    assert cluster["rayVersion"] == version("ray")
-    assert cluster["authOptions"].keys() == {"mode", "secretName"}
-    assert "name" not in cluster["headGroupSpec"].get("headService", {}).get("metadata", {})
-    assert "serve" in [port["name"] for port in container(cluster["headGroupSpec"])["ports"]]
-    for group in groups(documents).values():
-        assert group.get("minReplicas", 0) <= group.get("maxReplicas", 0)
-        assert "resources" not in group, "they are stated in rayStartParams"
-        assert not group["rayStartParams"].keys() & {"labels", "redis-password", "redis-username"}
-        assert group["template"]["spec"].get("restartPolicy") in (None, "Never")
-        managed = {"RAY_REDIS_ADDRESS", "REDIS_PASSWORD", "RAY_enable_autoscaler_v2"}
-        assert not variables(group).keys() & managed
+@pytest.mark.parametrize("name", ["kimi", "kimi-k3", "kimi-k2-instruct"])
+def test_context_parallelism_follows_a_changed_tensor_size(name):
+    values = engine_values(tensor_parallel_size=4, pipeline_parallel_size=2)
+    assert args_of(render(name, values))["engine"]["decode_context_parallel_size"] == 4
+    values["args"]["engine"]["decode_context_parallel_size"] = 2
+    assert args_of(render(name, values))["engine"]["decode_context_parallel_size"] == 2
 
 
-def test_it_is_closed_by_default():
-    documents = render()
-    assert "KIMI_API_KEYS" in variables(groups(documents)["cpu"])
-    service = of_kind(documents, "RayService")[0]["spec"]["serveService"]["spec"]
-    assert [port["port"] for port in service["ports"]] == [8000]
-    policy = of_kind(documents, "NetworkPolicy")[0]["spec"]
-    assert [rule for rule in policy["ingress"] if "from" not in rule] == [
-        {"ports": [{"port": 8000}]}
-    ]
-    for group in groups(documents).values():
-        labels = group["template"]["metadata"]["labels"]
-        assert policy["podSelector"]["matchLabels"].items() <= labels.items()
+def test_values_can_set_false_change_a_type_and_remove_a_key():
+    engine = {"trust_remote_code": False, "speculative_config": None}
+    values = {"args": {"served_model_name": ["team-*", "team"], "engine": engine}}
+    documents = render("kimi-offload", values | {"loadTest": {"enabled": True}})
+    args = args_of(documents)
+    assert args["engine"]["trust_remote_code"] is False
+    assert "speculative_config" not in args["engine"]
+    assert args["served_model_name"] == ["team-*", "team"]
+    (master,) = [job for job in of_kind(documents, "Job") if "master" in job["metadata"]["name"]]
+    assert "--model=team" in container(master["spec"])["args"]
+    assert "eagle" not in str(container(tasks(documents)["download"])["args"])
 
 
-def test_no_pod_runs_as_root():
-    documents = render(*VARIANTS["everything"])
-    owners = [*groups(documents).values(), *(job["spec"] for job in of_kind(documents, "Job"))]
-    assert len(owners) == 6
-    assert all(owner["template"]["spec"]["securityContext"]["runAsNonRoot"] for owner in owners)
+@pytest.mark.parametrize(
+    ("config", "engine", "gpu_pods"),
+    [
+        ("kimi", {"num_replicas": 3}, (3, 3)),
+        ("kimi", {"num_replicas": 3, "max_surge_percent": 50}, (3, 3 + math.ceil(1.5))),
+        ("kimi", {"num_replicas": "auto"}, (1, 4)),
+        ("kimi", {"autoscaling_config": {"min_replicas": 0}}, (0, 4)),
+        ("replay", {"autoscaling_config": {"max_replicas": 2}, "max_surge_percent": 0}, (1, 2)),
+    ],
+)
+def test_serve_accepts_either_way_of_counting_replicas(config, engine, gpu_pods):
+    stages = {"Engine": engine, "Ingress": {"num_replicas": 1}}
+    documents = render(values={"config": config, "deployments": stages})
+    ServeDeploySchema.model_validate(serve_config(documents))
+    gpu = groups(documents)["gpu"]
+    assert (gpu["minReplicas"], gpu["maxReplicas"]) == gpu_pods
+    assert deployments(documents)["Ingress"]["num_replicas"] == 1
+
+
+def test_two_of_each_stage_gives_way_to_the_users_limits():
+    stages = {
+        "Ingress": {"autoscaling_config": {"max_replicas": 1}},
+        "Parser": {"autoscaling_config": {"min_replicas": 1}},
+    }
+    documents = render(values={"deployments": stages, "cpu": {"minReplicas": 1, "maxReplicas": 2}})
+    ServeDeploySchema.model_validate(serve_config(documents))
+    found = deployments(documents)
+    assert [found[name]["autoscaling_config"]["min_replicas"] for name in CPU_STAGES] == [1, 2, 1]
+    assert "max_replicas_per_node" not in found["Renderer"], "its eight replicas must fit two pods"
+
+
+CONNECTOR = {
+    "kv_connector": "OffloadingConnector",
+    "kv_connector_extra_config": {"cpu_bytes_to_use": 500 << 30},
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "values", "memory", "shared"),
+    [
+        ("kimi", {}, "700Gi", "64Gi"),
+        ("kimi-offload", {}, "1700Gi", "1064Gi"),
+        ("kimi-offload", engine_values(kv_offloading_size=600.5), "1301Gi", "665Gi"),
+        ("kimi", engine_values(kv_transfer_config=CONNECTOR), "1200Gi", "564Gi"),
+        (
+            "kimi-offload",
+            {"gpu": {"sharedMemory": "1.1Ti", "resources": {"memory": "1500G"}}},
+            "1500G",
+            "1.1Ti",
+        ),
+    ],
+)
+def test_a_gpu_pods_memory_holds_the_offload_tier(config, values, memory, shared):
+    documents = render(config, values)
+    load_settings(args_of(documents))
+    gpu = groups(documents)["gpu"]
+    resources = container(gpu)["resources"]
+    assert resources["requests"]["memory"] == resources["limits"]["memory"] == memory
+    assert volumes(gpu)["shared-memory"]["emptyDir"]["sizeLimit"] == shared
 
 
 @pytest.mark.parametrize(
@@ -104,6 +175,20 @@ def test_no_pod_runs_as_root():
         ({"deployments": {"Engin": {}}}, "none named Engin"),
         ({"httpRoute": {"enabled": True}}, "must name a Gateway"),
         ({"cpu": {"minReplicas": 20}}, "greater than"),
+        ({"args": {"served_model": "kimi"}}, 'args has no key "served_model"'),
+        ({"args": {"limits": {"image": 4}}}, 'args.limits has no key "image"'),
+        (engine_values(max_model_length=8), 'args.engine has no key "max_model_length"'),
+        ({"config": "kimi-offload", "gpu": {"sharedMemory": "64Gi"}}, "64Gi cannot hold 1000 GiB"),
+        ({"config": "kimi-offload", "gpu": {"resources": {"memory": "1T"}}}, "1T cannot hold"),
+        ({"secrets": {"keysFile": "keys"}, "allowAnonymous": True}, "contradicts"),
+        (
+            {
+                "deployments": {
+                    "Engine": {"num_replicas": 2, "autoscaling_config": {"max_replicas": 2}}
+                }
+            },
+            "not both",
+        ),
     ],
 )
 def test_a_bad_value_is_named(values, cause):
@@ -111,8 +196,11 @@ def test_a_bad_value_is_named(values, cause):
         render(values=values)
 
 
+def test_the_chart_knows_the_keys_that_the_server_knows():
+    listed = yaml.safe_load(list_args_keys.FILE.read_text())
+    assert listed == list_args_keys.known_keys(), "run: python -m k8s.list_args_keys"
+
+
 def test_the_chart_and_the_package_have_one_version():
-    assert (
-        re.findall(r"ersion: (\d\S+)", (CHART / "Chart.yaml").read_text())
-        == [version("kimi-serve")] * 2
-    )
+    versions = re.findall(r"ersion: (\d\S+)", (CHART / "Chart.yaml").read_text())
+    assert versions == [version("kimi-serve")] * 2

@@ -32,11 +32,10 @@ spec:
   parallelism: {{ eq $role "master" | ternary 1 $test.workers }}
   template:
     metadata:
-      labels: {kimi-serve/load-test: {{ $.Release.Name }}, kimi-serve/role: {{ $role }}}
+      {{- include "kimi.podMetadata" (list $.Values.cpu (dict "kimi-serve/load-test" $.Release.Name "kimi-serve/role" $role)) | nindent 6 }}
     spec:
-      {{- include "kimi.pod" $ | nindent 6 }}
+      {{- include "kimi.taskPod" $ | nindent 6 }}
       restartPolicy: Never
-      automountServiceAccountToken: false
       containers:
         - name: locust
           {{- include "kimi.image" $ | nindent 10 }}
@@ -52,7 +51,7 @@ spec:
             - --spawn-rate={{ $test.spawnRate }}
             - --run-time={{ $test.duration }}
             - --host=http://{{ $.Release.Name }}-api:8000
-            - --model={{ (include "kimi.args" $ | fromYaml).served_model_name }}
+            - --model={{ include "kimi.modelName" $ }}
             {{- range $test.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -61,8 +60,7 @@ spec:
             - --master-host={{ $master }}
             {{- end }}
           {{- if not $.Values.allowAnonymous }}
-          env:
-            - {name: KIMI_API_KEY, valueFrom: {secretKeyRef: {name: {{ include "kimi.apiKeySecret" $ }}, key: keys}}}
+          {{- include "kimi.env" (list (dict "KIMI_API_KEY" (include "kimi.apiKeys" $ | fromJson))) | nindent 10 }}
           {{- end }}
           resources: {requests: {cpu: "1", memory: 1Gi}, limits: {memory: 2Gi}}
 {{- end }}

@@ -1,9 +1,46 @@
+{{- define "kimi.downloadPod" -}}
+{{- $volume := .Values.modelVolume }}
+{{- $variables := dict "HF_HUB_CACHE" "/models/hub" "HF_HUB_DISABLE_UPDATE_CHECK" "1" "HF_HUB_DISABLE_TELEMETRY" "1" }}
+{{- with $volume.hubEndpoint }}{{ $_ := set $variables "HF_ENDPOINT" . }}{{ end }}
+{{- with $volume.proxy }}{{ $_ := merge $variables (dict "HTTP_PROXY" . "HTTPS_PROXY" .) }}{{ end }}
+{{- with .Values.secrets.hubToken }}
+{{- $_ := set $variables "HF_TOKEN" (dict "valueFrom" (dict "secretKeyRef" (dict "name" . "key" "token"))) }}
+{{- end -}}
+metadata:
+  {{- include "kimi.podMetadata" (list .Values.cpu (dict "kimi-serve/download" .Release.Name)) | nindent 2 }}
+spec:
+  {{- include "kimi.taskPod" . | nindent 2 }}
+  restartPolicy: OnFailure
+  containers:
+    - name: download
+      {{- include "kimi.image" . | nindent 6 }}
+      {{- include "kimi.unprivileged" . | nindent 6 }}
+      command:
+        - bash
+        - -euc
+        - |
+          {{- .Files.Get "files/download.sh" | trim | nindent 10 }}
+        - download
+      args:
+        {{- range include "kimi.downloads" . | fromJsonArray }}
+        {{- list .files .name .revision .marker | toYaml | nindent 8 }}
+        {{- end }}
+      {{- include "kimi.env" (list $variables $volume.env) | nindent 6 }}
+      resources: {requests: {cpu: "2", memory: 8Gi}, limits: {memory: 16Gi}}
+      volumeMounts:
+        - {name: models, mountPath: /models}
+        {{- include "kimi.items" .Values.cpu.extraVolumeMounts | nindent 8 }}
+  volumes:
+    - {name: models, persistentVolumeClaim: {claimName: {{ include "kimi.claim" . }}}}
+    {{- include "kimi.items" .Values.cpu.extraVolumes | nindent 4 }}
+{{- end }}
+
 {{- if not .Values.modelVolume.existingClaim }}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   name: {{ include "kimi.claim" . }}
-  annotations: {helm.sh/resource-policy: keep}  # hours of download outlive an uninstall
+  annotations: {helm.sh/resource-policy: keep}  # so that an uninstall keeps the weights
 spec:
   accessModes: [ReadWriteMany]
   {{- with .Values.modelVolume.storageClassName }}
@@ -12,45 +49,15 @@ spec:
   resources: {requests: {storage: {{ .Values.modelVolume.size }}}}
 {{- end }}
 {{- if .Values.modelVolume.download }}
-{{- $model := (include "kimi.args" . | fromYaml).model }}
+{{- $pod := include "kimi.downloadPod" . }}
 ---
 apiVersion: batch/v1
 kind: Job
 metadata:
-  # A Job cannot be edited, so a change to what it runs gives a new one.
-  name: {{ .Release.Name }}-download-{{ list $model .Values.image .Values.secrets .Values.modelVolume .Values.cpu .Chart.Version | toJson | sha256sum | trunc 8 }}
+  # A Job's pod cannot be edited, so each change to it gives a Job of another name.
+  name: {{ .Release.Name }}-download-{{ sha256sum $pod | trunc 8 }}
 spec:
   backoffLimit: 20
   template:
-    spec:
-      {{- include "kimi.pod" . | nindent 6 }}
-      restartPolicy: OnFailure
-      automountServiceAccountToken: false
-      nodeSelector: {{ toJson .Values.cpu.nodeSelector }}
-      tolerations: {{ toJson .Values.cpu.tolerations }}
-      containers:
-        - name: download
-          {{- include "kimi.image" . | nindent 10 }}
-          {{- include "kimi.unprivileged" . | nindent 10 }}
-          command:
-            - bash
-            - -euc
-            - |
-              # Files that are already whole are skipped, so a retry resumes.
-              [ -e "$MARKER.weights" ] && exit
-              hf download "$MODEL" --include tiktoken.model --include 'tokenizer*'
-              touch "$MARKER.tokenizer"
-              hf download "$MODEL"
-              touch "$MARKER.weights"
-          env:
-            - {name: MODEL, value: {{ quote $model }}}
-            - {name: MARKER, value: {{ include "kimi.marker" . | quote }}}
-            - {name: HF_HUB_CACHE, value: /models/hub}
-            {{- with .Values.secrets.hubToken }}
-            - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: {{ . }}, key: token}}}
-            {{- end }}
-          resources: {requests: {cpu: "2", memory: 8Gi}, limits: {memory: 16Gi}}
-          volumeMounts: [{name: models, mountPath: /models}]
-      volumes:
-        - {name: models, persistentVolumeClaim: {claimName: {{ include "kimi.claim" . }}}}
+    {{- $pod | nindent 4 }}
 {{- end }}

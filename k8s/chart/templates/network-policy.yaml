@@ -11,8 +11,13 @@ spec:
     - ports: [{port: 8000}]
     - from: [{podSelector: {matchLabels: {kimi-serve/release: {{ $.Release.Name }}}}}]
     - from:
-        - podSelector: {matchLabels: {app.kubernetes.io/name: kuberay-operator}}
-          namespaceSelector: {{ if .operatorNamespace }}{matchLabels: {kubernetes.io/metadata.name: {{ .operatorNamespace }}}}{{ else }}{}{{ end }}
+        # KubeRay's Helm chart and its kustomize files both set `component`. The chart also sets
+        # `name`, which still matches if it was installed with componentOverride.
+        {{- $namespace := .operatorNamespace }}
+        {{- range list "component" "name" }}
+        - podSelector: {matchLabels: {app.kubernetes.io/{{ . }}: kuberay-operator}}
+          namespaceSelector: {{ if $namespace }}{matchLabels: {kubernetes.io/metadata.name: {{ $namespace }}}}{{ else }}{}{{ end }}
+        {{- end }}
       ports: [{port: 8265}]
     {{- if $.Values.monitoring.enabled }}
     - from: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: {{ .prometheusNamespace }}}}}]

@@ -36,6 +36,6 @@ spec:
   hostnames: {{ toJson .hostnames }}
   rules:
     - backendRefs: [{name: {{ $.Release.Name }}-api, port: 8000}]
-      timeouts: {request: 0s}  # none: many gateways cut a stream at 15 s
+      timeouts: {request: 0s}  # no limit; many gateways default to 15 s, which cuts streams
 {{- end }}
 {{- end }}

@@ -1,0 +1,168 @@
+{{/*
+The Serve config, and what follows from it.
+
+`helm upgrade --reuse-values` brings no new defaults, so every template must work when a key that
+the chart's first release lacked is absent.
+*/}}
+
+{{/* The file in configs/, with the values merged over it. */}}
+{{- define "kimi.serveConfig" -}}
+{{- $text := .Files.Get (printf "configs/%s.yaml" .Values.config) }}
+{{- if not $text }}{{ fail (printf "config: there is no configs/%s.yaml" .Values.config) }}{{ end }}
+{{- $config := fromYaml $text }}
+{{- $_ := set $config.http_options "host" "0.0.0.0" }}
+{{- $application := first $config.applications }}
+
+{{- include "kimi.merge" (list $application.args .Values.args) }}
+{{- /* vLLM requires that the decode context parallel size divide the tensor parallel size. */}}
+{{- $given := .Values.args.engine | default dict }}
+{{- $engine := $application.args.engine }}
+{{- if and $given.tensor_parallel_size $engine.decode_context_parallel_size (not $given.decode_context_parallel_size) }}
+{{- $_ = set $engine "decode_context_parallel_size" $given.tensor_parallel_size }}
+{{- end }}
+
+{{- $names := list }}
+{{- range $application.deployments }}
+{{- $names = append $names .name }}
+{{- include "kimi.overrideDeployment" (list $ . (get $.Values.deployments .name | default dict)) }}
+{{- end }}
+{{- range $name, $_ := .Values.deployments }}
+{{- if not (has $name $names) }}{{ fail (printf "deployments: there is none named %s" $name) }}{{ end }}
+{{- end }}
+{{- toYaml $config }}
+{{- end }}
+
+{{/* Takes (list TARGET CHANGES), and changes TARGET. Maps are merged, and a null removes a key. */}}
+{{- define "kimi.merge" }}
+{{- $target := index . 0 }}
+{{- range $key, $value := index . 1 }}
+{{- if kindIs "invalid" $value }}{{ $_ := unset $target $key }}
+{{- else if and (kindIs "map" $value) (kindIs "map" (get $target $key)) }}{{ include "kimi.merge" (list (get $target $key) $value) }}
+{{- else }}{{ $_ := set $target $key $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list $ DEPLOYMENT CHANGES), and changes DEPLOYMENT. */}}
+{{- define "kimi.overrideDeployment" }}
+{{- $ := index . 0 }}{{ $deployment := index . 1 }}{{ $changes := index . 2 }}
+{{- /* Serve refuses a fixed number of replicas beside autoscaling_config. */}}
+{{- $isFixed := not (has (toString $changes.num_replicas) (list "<nil>" "auto")) }}
+{{- if and $isFixed $changes.autoscaling_config }}
+{{- fail (printf "deployments.%s: set num_replicas or autoscaling_config, not both" $deployment.name) }}
+{{- else if $isFixed }}{{ $_ := unset $deployment "autoscaling_config" }}
+{{- else if $changes.autoscaling_config }}{{ $_ := unset $deployment "num_replicas" }}
+{{- end }}
+{{- include "kimi.merge" (list $deployment $changes) }}
+
+{{- if ne $deployment.name "Engine" }}
+{{- $replicas := include "kimi.replicas" $deployment | fromJson }}
+{{- if and $deployment.autoscaling_config (not (hasKey ($changes.autoscaling_config | default dict) "min_replicas")) }}
+{{- $_ := set $deployment.autoscaling_config "min_replicas" (min $replicas.max (max $replicas.min 2)) }}
+{{- end }}
+{{- /* Serve spreads replicas only over the pods that are up at the time. A rollout needs a spare. */}}
+{{- if and (gt (int $.Values.cpu.maxReplicas) (int $replicas.max)) (not (hasKey $changes "max_replicas_per_node")) }}
+{{- $_ := set $deployment "max_replicas_per_node" 1 }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a deployment. Gives {min, max} as JSON, with Serve's defaults. */}}
+{{- define "kimi.replicas" }}
+{{- if or .autoscaling_config (eq (toString .num_replicas) "auto") }}
+{{- $scaling := .autoscaling_config | default dict }}
+{{- dict "min" (dig "min_replicas" 1 $scaling) "max" (dig "max_replicas" (.num_replicas | empty | ternary 1 100) $scaling) | toJson }}
+{{- else }}
+{{- dict "min" (dig "num_replicas" 1 .) "max" (dig "num_replicas" 1 .) | toJson }}
+{{- end }}
+{{- end }}
+
+{{- define "kimi.args" -}}
+{{- (first (include "kimi.serveConfig" . | fromYaml).applications).args | toYaml }}
+{{- end }}
+
+{{/* Refuses a key that the server would refuse, but only after the download. */}}
+{{- define "kimi.checkArgs" }}
+{{- $known := .Files.Get "files/args-keys.yaml" | fromYaml }}
+{{- $args := .Values.args }}
+{{- range $place, $given := dict "args" $args "args.limits" $args.limits "args.engine" $args.engine }}
+{{- range $key, $_ := $given }}
+{{- if not (has $key (get $known $place)) }}
+{{- fail (printf "%s has no key %q; the chart's files/args-keys.yaml lists its keys" $place $key) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The name under which the model is listed: the first that is no pattern. */}}
+{{- define "kimi.modelName" }}
+{{- $names := list }}
+{{- range (include "kimi.args" . | fromYaml).served_model_name | default "kimi" | toStrings }}
+{{- if not (contains "*" .) }}{{ $names = append $names . }}{{ end }}
+{{- end }}
+{{- first $names }}
+{{- end }}
+
+{{/*
+What the download Job fetches, as JSON: [{name, revision, files, marker, forCpu}]. It mirrors
+Settings.hub_repositories. `files` is "tokenizer" or "weights", and the Job ends each download by
+creating the file MARKER.FILES. Existing volumes have these markers, so their names must stay.
+*/}}
+{{- define "kimi.downloads" }}
+{{- $args := include "kimi.args" . | fromYaml }}
+{{- $engine := $args.engine }}
+{{- $worker := $args.worker | default "gpu" }}
+{{- $tokenizer := $args.tokenizer | default $args.model }}
+{{- $revision := $engine.tokenizer_revision | default (eq $tokenizer $args.model | ternary $engine.revision "") }}
+{{- $wanted := list (dict "name" $tokenizer "revision" $revision "files" "tokenizer" "forCpu" true) }}
+{{- if ne $worker "replay" }}
+{{- $wanted = append $wanted (dict "name" $engine.tokenizer "revision" $engine.tokenizer_revision "files" "tokenizer") }}
+{{- $wanted = append $wanted (dict "name" $args.model "revision" $engine.revision "files" "weights") }}
+{{- end }}
+{{- if and (eq $worker "gpu") $engine.speculative_config }}
+{{- $draft := $engine.speculative_config }}
+{{- $wanted = append $wanted (dict "name" $draft.model "revision" $draft.revision "files" "weights") }}
+{{- end }}
+{{- $downloads := list }}
+{{- range $wanted }}
+{{- if regexMatch `^\w[\w.-]*/[\w.-]+$` (toString .name) }}
+{{- $_ := set . "revision" (.revision | default "main" | toString) }}
+{{- $label := eq .revision "main" | ternary .name (print .name "@" .revision) }}
+{{- $_ = set . "marker" (print "/models/" (replace "/" "--" $label)) }}
+{{- $downloads = append $downloads . }}
+{{- end }}
+{{- end }}
+{{- toJson $downloads }}
+{{- end }}
+
+{{/* Takes a Kubernetes quantity, such as 64Gi. Gives its bytes. */}}
+{{- define "kimi.bytes" }}
+{{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
+{{- $text := kindIs "string" . | ternary . (toJson .) }}
+{{- $unit := regexFind "[A-Za-z]*$" $text }}
+{{- if not (hasKey $units $unit) }}{{ fail (printf "%s is no amount of memory; write it like 64Gi" $text) }}{{ end }}
+{{- mulf (trimSuffix $unit $text) (get $units $unit) | int64 }}
+{{- end }}
+
+{{/*
+A GPU pod's {memory, sharedMemory}, as JSON. KV offload lives in /dev/shm, which counts as the pod's
+memory. Under the Ray executor, vLLM wants room for all of it on each of an Engine's nodes.
+*/}}
+{{- define "kimi.gpuMemory" }}
+{{- $engine := (include "kimi.args" . | fromYaml).engine }}
+{{- $connector := ($engine.kv_transfer_config).kv_connector_extra_config }}
+{{- $offload := $engine.kv_offloading_size | default (divf (($connector).cpu_bytes_to_use | default 0) 1073741824) | ceil | int }}
+{{- if ne ($engine.kv_offloading_backend | default "native") "native" }}{{ $offload = 0 }}{{ end }}
+{{- $memory := .Values.gpu.resources.memory | default (printf "%dGi" (add 700 $offload)) }}
+{{- $shared := .Values.gpu.sharedMemory | default (printf "%dGi" (add 64 $offload)) }}
+{{- $needed := dict "gpu.resources.memory" $memory }}
+{{- if eq (($engine.kv_transfer_config).kv_connector | default "OffloadingConnector") "OffloadingConnector" }}
+{{- $_ := set $needed "gpu.sharedMemory" $shared }}
+{{- end }}
+{{- range $key, $size := $needed }}
+{{- if and $offload (le (include "kimi.bytes" $size | int64) (mul $offload 1073741824)) }}
+{{- fail (printf "%s: %v cannot hold %d GiB of KV offload; set it to \"\" to size it from the config" $key $size $offload) }}
+{{- end }}
+{{- end }}
+{{- dict "memory" $memory "sharedMemory" $shared | toJson }}
+{{- end }}

@@ -1,0 +1,155 @@
+{{/* The Ray cluster's three groups of pods. */}}
+
+{{- define "kimi.headGroup" -}}
+{{- $head := .Values.head -}}
+rayStartParams: {num-cpus: "0", num-gpus: "0"}
+template:
+  metadata:
+    {{- include "kimi.podMetadata" (list $head (dict "kimi-serve/release" .Release.Name "kimi-serve/group" "head")) | nindent 4 }}
+  spec:
+    {{- include "kimi.pod" (list . $head) | nindent 4 }}
+    containers:
+      - name: ray
+        {{- include "kimi.image" . | nindent 8 }}
+        {{- include "kimi.unprivileged" . | nindent 8 }}
+        {{- include "kimi.env" (list (include "kimi.rayVariables" . | fromYaml) $head.env) | nindent 8 }}
+        ports:
+          - {name: gcs-server, containerPort: 6379}
+          - {name: dashboard, containerPort: 8265}
+          - {name: serve, containerPort: 8000}
+          - {name: metrics, containerPort: 8080}
+        resources: {requests: {{ toJson $head.resources }}, limits: {memory: {{ $head.resources.memory }}}}
+        volumeMounts: {{ $head.extraVolumeMounts | default list | toJson }}
+    volumes: {{ $head.extraVolumes | default list | toJson }}
+{{- end }}
+
+{{- define "kimi.cpuGroup" -}}
+{{- $cpu := .Values.cpu }}
+{{- if gt (int $cpu.minReplicas) (int $cpu.maxReplicas) }}{{ fail "cpu.minReplicas is greater than cpu.maxReplicas" }}{{ end }}
+{{- $labels := dict "kimi-serve/release" .Release.Name "kimi-serve/group" "cpu" }}
+{{- $downloads := list }}
+{{- range include "kimi.downloads" . | fromJsonArray }}{{ if .forCpu }}{{ $downloads = append $downloads . }}{{ end }}{{ end }}
+{{- $keys := dict }}
+{{- if not .Values.allowAnonymous }}{{ $_ := set $keys "KIMI_API_KEYS" (include "kimi.apiKeys" . | fromJson) }}{{ end }}
+{{- if .Values.secrets.keysFile }}
+{{- if .Values.allowAnonymous }}{{ fail "secrets.keysFile contradicts allowAnonymous" }}{{ end }}
+{{- $_ := set $keys "KIMI_API_KEYS_FILE" "/etc/kimi-serve/keys/keys.yaml" }}
+{{- end -}}
+groupName: cpu
+minReplicas: {{ $cpu.minReplicas }}
+maxReplicas: {{ $cpu.maxReplicas }}
+rayStartParams: {num-cpus: {{ quote $cpu.cores }}, num-gpus: "0", object-store-memory: "536870912"}
+template:
+  metadata:
+    {{- include "kimi.podMetadata" (list $cpu $labels) | nindent 4 }}
+  spec:
+    {{- include "kimi.workerPod" (list . $cpu $downloads "") | nindent 4 }}
+    {{- if not $cpu.topologySpreadConstraints }}
+    topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector: {matchLabels: {{ toJson $labels }}}
+    {{- end }}
+    containers:
+      - name: ray
+        {{- include "kimi.image" . | nindent 8 }}
+        {{- include "kimi.unprivileged" . | nindent 8 }}
+        {{- include "kimi.stopHook" . | nindent 8 }}
+        {{- include "kimi.env" (list (include "kimi.rayVariables" . | fromYaml) $keys $cpu.env) | nindent 8 }}
+        ports: [{name: serve, containerPort: 8000}, {name: metrics, containerPort: 8080}]
+        resources:
+          requests: {cpu: {{ quote $cpu.cores }}, memory: {{ $cpu.memory }}}
+          limits: {memory: {{ $cpu.memory }}}
+        volumeMounts:
+          - {name: models, mountPath: /models, readOnly: true}
+          {{- if .Values.secrets.keysFile }}
+          # The whole folder: the kubelet never updates a subPath.
+          - {name: keys-file, mountPath: /etc/kimi-serve/keys, readOnly: true}
+          {{- end }}
+          {{- include "kimi.items" $cpu.extraVolumeMounts | nindent 10 }}
+    volumes:
+      - {name: models, persistentVolumeClaim: {claimName: {{ include "kimi.claim" . }}, readOnly: true}}
+      {{- with .Values.secrets.keysFile }}
+      - {name: keys-file, secret: {secretName: {{ quote . }}, items: [{key: keys.yaml, path: keys.yaml}]}}
+      {{- end }}
+      {{- include "kimi.items" $cpu.extraVolumes | nindent 6 }}
+{{- end }}
+
+{{- define "kimi.gpuGroup" -}}
+{{- $gpu := .Values.gpu }}
+{{- $application := first (include "kimi.serveConfig" . | fromYaml).applications }}
+{{- $engine := $application.args.engine }}
+{{- $pipeline := int ($engine.pipeline_parallel_size | default 1) }}
+{{- $gpus := mul $pipeline ($engine.tensor_parallel_size | default 1) ($engine.prefill_context_parallel_size | default 1) }}
+{{- $hosts := div (add $gpus $gpu.perNode -1) $gpu.perNode }}
+{{- if mod $gpus $hosts }}
+{{- fail (printf "gpu.perNode: %d GPUs do not divide evenly over %d nodes" $gpus $hosts) }}
+{{- end }}
+{{- if and (gt $hosts 1) (eq $pipeline 1) }}
+{{- fail (printf "gpu.perNode: a tensor-parallel group of %d GPUs must fit on one node; lower args.engine.tensor_parallel_size and raise pipeline_parallel_size" $gpus) }}
+{{- end }}
+{{- $deployment := dict }}
+{{- range $application.deployments }}{{ if eq .name "Engine" }}{{ $deployment = . }}{{ end }}{{ end }}
+{{- $replicas := include "kimi.replicas" $deployment | fromJson }}
+{{- $surge := div (add (mul $replicas.max ($deployment.max_surge_percent | default 0)) 99) 100 }}
+{{- $memory := include "kimi.gpuMemory" . | fromJson }}
+{{- $devices := dict $gpu.resourceName (div $gpus $hosts) }}
+{{- if $gpu.rdma.enabled }}{{ $_ := set $devices $gpu.rdma.resourceName $gpu.rdma.count }}{{ end }}
+{{- $isRoot := and $gpu.rdma.enabled $gpu.rdma.runAsRoot }}
+
+{{- $variables := dict "VLLM_ENGINE_READY_TIMEOUT_S" "7200" "VLLM_HOST_IP" (dict "valueFrom" (dict "fieldRef" (dict "fieldPath" "status.podIP"))) }}
+{{- /* A volume that the chart does not fill may be read-only. */}}
+{{- $volume := .Values.modelVolume }}{{ $cache := "" }}
+{{- if kindIs "bool" $volume.compileCache | ternary $volume.compileCache $volume.download }}
+{{- $cache = print "compile-cache/" ($isRoot | empty | ternary "user" "root") }}
+{{- range $name, $folder := dict "VLLM_CACHE_ROOT" "vllm" "FLASHINFER_WORKSPACE_BASE" "flashinfer" "TRITON_HOME" "triton" "TILELANG_CACHE_DIR" "tilelang" "CUTE_DSL_CACHE_DIR" "cute" }}
+{{- $_ := set $variables $name (print "/compile-cache/" $folder) }}
+{{- end }}
+{{- end -}}
+groupName: gpu
+minReplicas: {{ int $replicas.min }}
+maxReplicas: {{ add $replicas.max $surge }}
+numOfHosts: {{ $hosts }}
+# An Engine asks Ray for no CPU and every other stage does, so none of those lands here.
+rayStartParams: {num-cpus: "0", num-gpus: {{ div $gpus $hosts | quote }}, object-store-memory: "4294967296"}
+template:
+  metadata:
+    {{- include "kimi.podMetadata" (list $gpu (dict "kimi-serve/release" .Release.Name "kimi-serve/group" "gpu")) | nindent 4 }}
+  spec:
+    {{- include "kimi.workerPod" (list . $gpu (include "kimi.downloads" . | fromJsonArray) $cache) | nindent 4 }}
+    containers:
+      - name: ray
+        {{- include "kimi.image" . | nindent 8 }}
+        {{- include "kimi.stopHook" . | nindent 8 }}
+        {{- if $isRoot }}
+        # Kubernetes makes an added capability effective only for root.
+        securityContext:
+          runAsNonRoot: false
+          runAsUser: 0
+          allowPrivilegeEscalation: false
+          capabilities: {drop: [ALL], add: [IPC_LOCK]}
+        {{- else }}
+        {{- include "kimi.unprivileged" . | nindent 8 }}
+        {{- end }}
+        {{- include "kimi.env" (list (include "kimi.rayVariables" . | fromYaml) $variables $gpu.env) | nindent 8 }}
+        ports:
+          # KubeRay's Service selects every worker, but sends clients only to a TCP port named
+          # `serve`. The name is still here, for `kubectl port-forward`, which may pick this pod.
+          - {name: serve, containerPort: 8000, protocol: UDP}
+          - {name: metrics, containerPort: 8080}
+        resources:
+          requests: {{ merge (dict "memory" $memory.memory) $devices $gpu.resources | toJson }}
+          limits: {{ merge (dict "memory" $memory.memory) $devices | toJson }}
+        volumeMounts:
+          - {name: models, mountPath: /models, readOnly: true}
+          {{- if $cache }}
+          - {name: models, mountPath: /compile-cache, subPath: {{ $cache }}}
+          {{- end }}
+          - {name: shared-memory, mountPath: /dev/shm}
+          {{- include "kimi.items" $gpu.extraVolumeMounts | nindent 10 }}
+    volumes:
+      - {name: models, persistentVolumeClaim: {claimName: {{ include "kimi.claim" . }}, readOnly: {{ not $cache }}}}
+      - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: {{ $memory.sharedMemory }}}}
+      {{- include "kimi.items" $gpu.extraVolumes | nindent 6 }}
+{{- end }}
