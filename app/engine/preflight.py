@@ -244,5 +244,6 @@ def _weight_bytes(settings: EngineSettings) -> int:
 
 
 def _size_is_known(settings: EngineSettings) -> bool:
-    """Somebody else's checkpoint may be pruned or quantized further."""
-    return settings.model.startswith(("moonshotai/", "nvidia/"))
+    """Somebody else's checkpoint may be pruned or quantized further, and Moonshot has small
+    models that can run under a Kimi family's name."""
+    return settings.model.startswith(("moonshotai/Kimi-K", "nvidia/Kimi-K"))
