@@ -4,6 +4,7 @@ around its workers are vLLM's own."""
 import os
 from typing import TYPE_CHECKING
 
+import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from app.standin import WORKER_VARIABLE, WORKERS
@@ -31,6 +32,10 @@ class CpuPlatform(Platform):
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
         """No attention backend has a preference."""
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """The multi-process executors call this in their output thread."""
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

@@ -44,7 +44,8 @@ def modelled(launcher, fault_file):
     speculation = config["applications"][0]["args"]["engine"]["speculative_config"]
     speculation["num_speculative_tokens"] = DRAFTS
     speculation["num_speculative_tokens_per_batch_size"] = [[1, 1, 0], [2, 256, DRAFTS]]
-    return launcher.shared("modelled", config, {"KIMI_API_KEYS": ",".join(KEYS)})
+    environment = {"KIMI_API_KEYS": ",".join(KEYS), "RAY_metrics_report_interval_ms": "1000"}
+    return launcher.shared("modelled", config, environment)
 
 
 def ask(server, topic, key=KEYS[0], words=6_000):
