@@ -30,6 +30,7 @@ ARGUMENTS = {
     "locker_code": {"locker": 12},
 }
 COLOURS = {(255, 0, 0): "red", (0, 128, 0): "green", (0, 0, 255): "blue", (255, 255, 0): "yellow"}
+K3_AFTER_REASONING = ("<|close|>", "think", "<|sep|>", "<|open|>", "response", "<|sep|>")
 PARAGRAPH = "A hash table turns each key into an index, and keeps the value in that slot."
 
 
@@ -38,16 +39,21 @@ class SoundServer(LocalServer):
 
     key = KEY
 
-    def __init__(self, family="k2.6", **listing):
-        super().__init__(pipeline(family), **listing)
+    def __init__(self, family="k2.6", strict_api=False, **listing):
+        super().__init__(pipeline(family, strict_api=strict_api), **listing)
 
     def generate(self, request, api):
         p, prompt = self.pipeline, self.pipeline.text(request, api)
-        ids = p.ids(self.reasoning(), "</think>") if prompt.endswith("<think>") else []
-        if name := self.tool(request):
-            arguments = json.dumps(self.arguments(name), ensure_ascii=False)
-            return [*ids, *p.call_ids(name, arguments), p.stop]
-        return [*ids, *p.vocabulary.encode(self.text(request, prompt)), p.stop]
+        k3 = p.family.name == "k3"
+        ids = []
+        if prompt.endswith(("<think>", "think<|sep|>")):
+            ids = p.ids(self.reasoning(), *(K3_AFTER_REASONING if k3 else ["</think>"]))
+        name = self.tool(request)
+        ids += [] if name else p.vocabulary.encode(self.text(request, prompt))
+        ids += p.ids("<|close|>", "response", "<|sep|>") if k3 else []
+        if name:
+            ids += p.call_ids(name, json.dumps(self.arguments(name), ensure_ascii=False))
+        return [*ids, p.stop]
 
     def reasoning(self):
         return "Let me see."
@@ -67,7 +73,7 @@ class SoundServer(LocalServer):
         if image := re.search(r'base64,([^"]+)', json.dumps(request)):
             pixels = PIL.Image.open(io.BytesIO(base64.b64decode(image[1])))
             return " and ".join(COLOURS[pixels.getpixel((x, 0))] for x in (0, 447))
-        if fact := re.search(r"vault is (\d+)|Return of \S+\n(\d+)", prompt):
+        if fact := re.search(r'vault is (\d+)|"content": "(\d+)"', json.dumps(request)):
             return f"It is {fact[1] or fact[2]}."
         return next((answer for q, answer in KNOWN_ANSWERS.items() if q in prompt), PARAGRAPH)
 
@@ -100,6 +106,7 @@ def test_a_sound_server_passes_every_check_and_every_check_has_a_fault_below(ver
         ({"worker": "replay"}, {"vision", "tool-use", "coherence", "recall"}),
         ({"family": "k2"}, {"thinking", "image", "vision"}),
         ({"family": "k2.7", "context_length": 2048}, set()),
+        ({"family": "k3", "strict_api": True}, set()),
     ],
 )
 def test_what_a_server_cannot_show_is_skipped(verify, server, skipped):
