@@ -1,0 +1,21 @@
+"""`kimi-serve verify` against real Ray Serve and vLLM, on the replay worker."""
+
+import json
+import os
+import subprocess
+
+from loadtest.servers import BIN
+from tests.e2e.client import KEYS
+
+
+def test_verify_passes_what_needs_no_model_and_skips_the_rest(server):
+    command = [BIN / "kimi-serve", "verify", server.url, "--report", "-"]
+    environment = os.environ | {"KIMI_API_KEY": KEYS[0]}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert run.returncode == 0, run.stderr
+    report = json.loads(run.stdout)
+    not_passed = {c["name"]: c["verdict"] for c in report["checks"] if c["verdict"] != "pass"}
+    assert not_passed == dict.fromkeys(["vision", "tool-use", "coherence", "recall"], "skip")
+    assert all(speed > 0 for speed in report["measured_tokens_per_s"].values())
+    assert report["server_version"]
+    assert KEYS[0] not in run.stdout + run.stderr
