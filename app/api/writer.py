@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from msgspec.json import encode
 
 from app.protocol.conversation import Json
-from app.protocol.errors import ApiError
+from app.protocol.errors import ApiError, ErrorCode
 from app.protocol.events import Event, Finish, Logprob, Usage
 from app.protocol.reply_spec import ReplySpec
 
@@ -44,10 +44,10 @@ class Writer(ABC):
     @staticmethod
     def error_body(error: ApiError) -> Json:
         kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-        if error.code == "rate_limit_exceeded":
+        if error.code is ErrorCode.RATE_LIMIT_EXCEEDED:
             kind = "rate_limit_reached_error"
         fields = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-        return {"error": fields}
+        return {"error": fields | retry_hint(error)}
 
     @classmethod
     @abstractmethod
@@ -56,6 +56,11 @@ class Writer(ABC):
 
         The Ingress calls it, and has no writer: `last_sent` is the stream's last whole events.
         """
+
+
+def retry_hint(error: ApiError) -> Json:
+    """The seconds of `Retry-After`, for a stream whose headers have already been sent."""
+    return {"retry_after": error.retry_after_s} if error.status in (429, 503) else {}
 
 
 def named_event(name: str, /, **fields: object) -> bytes:

@@ -3,9 +3,9 @@
 from msgspec.json import encode
 
 from app.api.json_object import readable_object
-from app.api.writer import Writer, named_event
+from app.api.writer import Writer, named_event, retry_hint
 from app.protocol.conversation import Json
-from app.protocol.errors import ApiError
+from app.protocol.errors import ApiError, ErrorCode
 from app.protocol.events import Block, Event, Finish, Kind, Usage, fold
 from app.protocol.reply_spec import ReplySpec
 
@@ -13,7 +13,6 @@ _SIGNATURE = "unsigned"  # clients expect one, and drop thinking that has none
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_TYPES = {
     401: "authentication_error",
-    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -65,12 +64,12 @@ class AnthropicWriter(Writer):
     @staticmethod
     def error_body(error: ApiError) -> Json:
         kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": error.message}}
+        return {"type": "error", "error": {"type": kind, "message": error.message} | retry_hint(error)}
 
     @classmethod
     def error_event(cls, error: ApiError, last_sent: bytes) -> bytes:
         details = cls.error_body(error)["error"]
-        if error.code == "overloaded":  # the one type of error event that its clients retry
+        if error.code is ErrorCode.OVERLOADED:  # the one type of error event that its clients retry
             details["type"] = "overloaded_error"
         return named_event("error", error=details)
 
