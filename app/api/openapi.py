@@ -27,7 +27,9 @@ def _reference(model: type[Model]) -> Json:
 
 
 def _choices(**fields: Json) -> Json:
-    choice = _object(index=_INTEGER, finish_reason={"enum": ["stop", "length", "tool_calls"]}, **fields)
+    choice = _object(
+        index=_INTEGER, finish_reason={"enum": ["stop", "length", "tool_calls"]}, **fields
+    )
     usage = _object(prompt_tokens=_INTEGER, completion_tokens=_INTEGER, total_tokens=_INTEGER)
     return _object(id=_STRING, model=_STRING, choices=_list(choice), usage=usage)
 
@@ -68,7 +70,11 @@ def openapi_document(version: str) -> Json:
 
 
 def _operation(
-    name: str, summary: str, reply: Json, request: Json | None = None, kind: str = "application/json"
+    name: str,
+    summary: str,
+    reply: Json,
+    request: Json | None = None,
+    kind: str = "application/json",
 ) -> Json:
     error = {"application/json": {"schema": {"$ref": _SCHEMAS + "Error"}}}
     operation: Json = {
@@ -101,7 +107,10 @@ def _token_paths() -> Json:
             {"anyOf": [chat, _object(prompt=_STRING)]},
         ),
         "/detokenize": _operation(
-            "detokenize", "The text of token ids", _object(prompt=_STRING), _reference(DetokenizeRequest)
+            "detokenize",
+            "The text of token ids",
+            _object(prompt=_STRING),
+            _reference(DetokenizeRequest),
         ),
         "/v1/tokenizers/estimate-token-count": _operation(
             "estimateTokenCount",
@@ -127,7 +136,9 @@ def _server_paths() -> Json:
         "/v1/models": _operation("listModels", "The model's names", _object(data=_list(_MODEL))),
         "/v1/models/{name}": _operation("getModel", "The model", _MODEL) | {"parameters": [name]},
         "/tokenizer_info": _operation(
-            "tokenizerInfo", "The end-of-turn token", _object(eos_token=_STRING, bos_token=_TEXT_OR_NULL)
+            "tokenizerInfo",
+            "The end-of-turn token",
+            _object(eos_token=_STRING, bos_token=_TEXT_OR_NULL),
         ),
         "/version": _operation("version", "The server's version", _object(version=_STRING)),
         "/metrics": _operation("metrics", "Prometheus metrics", _STRING, kind="text/plain"),

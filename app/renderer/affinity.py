@@ -6,7 +6,6 @@ reminders, system messages after the opening ones, and the tool results and imag
 """
 
 import re
-from collections.abc import Iterator
 from itertools import takewhile
 from zlib import crc32
 
@@ -20,19 +19,26 @@ _RAW_OPENING_BYTES = 1_024
 
 def conversation_affinity(request: Request, salt: str) -> Affinity:
     messages = request.conversation.messages
-    system = list(takewhile(lambda message: message.role == "system", messages))
+    # Each of the assistant's turns starts where an earlier request ended.
+    ends = [
+        index
+        for index in range(1, len(messages))
+        if messages[index].role == "assistant" != messages[index - 1].role
+    ]
+    first = ends[0] if ends else len(messages)
     key = crc32(f"{salt}\0{request.cache_key or ''}".encode())
-    history = _extend(key, [p for m in system for p in m.parts if isinstance(p, str)])
-    *earlier, current = _exchanges(messages[len(system) :])
-    previous_turn = opening = 0
-    for index, exchange in enumerate([*earlier, current]):
-        history = _extend(history, list(_lasting_text(exchange)))
-        if index == 0:
-            opening = history
-        if index == len(earlier) - 1:
-            previous_turn = _extend(history, list(_passing_text(exchange)))
-    this_turn = _extend(history, list(_passing_text(current)))
-    return Affinity(key if request.cache_key else opening, previous_turn, this_turn)
+    system = takewhile(lambda message: message.role == "system", messages)
+    opening = _extend(key, [p for m in system for p in m.parts if isinstance(p, str)])
+    opening = _extend(opening, _lasting_text(messages[:first]))
+    affinity = Affinity(conversation=key if request.cache_key else opening)
+    if not ends:
+        affinity.this_turn = _extend(opening, _passing_text(messages))
+        return affinity
+    earlier = _extend(opening, _lasting_text(messages[first : ends[-1]]))
+    previous, current = messages[[0, *ends][-2] : ends[-1]], messages[ends[-1] :]
+    affinity.previous_turn = _extend(earlier, _passing_text(previous))
+    affinity.this_turn = _extend(earlier, _lasting_text(current) + _passing_text(current))
+    return affinity
 
 
 def raw_affinity(request: Request, salt: str, prompt: bytes) -> Affinity:
@@ -42,41 +48,34 @@ def raw_affinity(request: Request, salt: str, prompt: bytes) -> Affinity:
     return Affinity(crc32(opening, seed), this_turn=crc32(prompt, seed))
 
 
-def _exchanges(messages: list[Message]) -> list[list[Message]]:
-    """What each request added: first the opening, then a reply and the input that followed it."""
-    exchanges: list[list[Message]] = [[]]
-    last_role = "assistant"
+def _lasting_text(messages: list[Message]) -> list[str]:
+    """The replies, and what the user wrote. Text that trails tool results is often a reminder."""
+    pieces, after_results = [], False
     for message in messages:
-        if message.role == "assistant" and last_role != "assistant":
-            exchanges.append([])
-        exchanges[-1].append(message)
-        last_role = message.role
-    return exchanges
+        role = message.role
+        if role == "assistant":
+            after_results = False
+            pieces.append("\0")
+            for call in message.calls:
+                pieces += call.id, call.arguments
+        after_results = after_results or role == "tool"
+        if message.parts and role != "system" and not after_results:
+            pieces += [_without_reminders(p) for p in message.parts if isinstance(p, str)]
+    return pieces
 
 
-def _lasting_text(exchange: list[Message]) -> Iterator[str]:
-    """The reply, and what the user wrote. Text that trails tool results is often a reminder."""
-    yield "\0"
-    for message in exchange:
-        if message.role == "tool":
-            return
-        if message.role != "system":
-            yield from map(_without_reminders, (p for p in message.parts if isinstance(p, str)))
-        for call in message.calls:
-            yield call.id
-            yield call.arguments
-
-
-def _passing_text(exchange: list[Message]) -> Iterator[str]:
+def _passing_text(messages: list[Message]) -> list[str]:
     """Tool results and attachments, which agents clear from old turns to save context."""
-    for message in exchange:
+    pieces = []
+    for message in messages:
         for part in message.parts:
             if isinstance(part, Image):
-                yield part.url
+                pieces.append(part.url)
             elif isinstance(part, Document):
-                yield part.data
+                pieces.append(part.data)
             elif message.role == "tool":
-                yield _without_reminders(part)
+                pieces.append(_without_reminders(part))
+    return pieces
 
 
 def _without_reminders(text: str) -> str:

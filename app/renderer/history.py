@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from typing import Any, TypeVar
 
 from msgspec import Raw
-from msgspec.json import Decoder
+from msgspec.json import Decoder, encode
 
 from app.api.body import parse_json, read_json
 from app.api.reading import Reading, ValueReader
@@ -26,7 +26,8 @@ __all__ = ["Histories", "opening_key"]
 T = TypeVar("T")
 ReadCache = Cache[tuple[Hashable, ...], tuple[Any, set[Adaptation]]]
 _OBJECT_BYTES = 1_000  # of the objects that one piece becomes, beside its text
-_FIELDS, _ITEMS = Decoder(dict[str, Raw]), Decoder(list[Raw])
+# Parses two levels deep, and only scans what lies below.
+_OUTLINE = Decoder(dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None])
 
 
 class Histories:
@@ -37,20 +38,23 @@ class Histories:
     def read(self, api: Api, body: bytes, salt: str) -> Request:
         """Gives the same request as reading the whole body would."""
         reading = _CachedReading(self._limits, self._strict, self._cache, salt)
-        return api.read(_split(body, api.history_field), reading)
+        return api.read(read_json(body) if api.is_raw else _split(body, api.history_field), reading)
 
 
 def _split(body: bytes, history_field: str) -> Json:
     """The body's fields, with the tools and each item of the history left as JSON text."""
-    document: Json = {}
     try:
-        for name, text in _FIELDS.decode(body).items():
-            if name == history_field and memoryview(text)[:1] == b"[":
-                document[name] = _ITEMS.decode(text)
-            else:
-                document[name] = text if name == "tools" else parse_json(bytes(text))
+        outline = _OUTLINE.decode(body)
     except (ValueError, RecursionError):  # the lenient parser repairs it, or explains the error
         return read_json(body)
+    document: Json = {}
+    for name, value in outline.items():
+        if name == "tools":
+            document[name] = Raw(encode(value))
+        elif name != history_field and isinstance(value, list | dict):
+            document[name] = parse_json(encode(value))
+        else:
+            document[name] = value
     return document
 
 

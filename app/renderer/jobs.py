@@ -114,7 +114,8 @@ class JobBuilder:
         request = self.read(submission)
         self._check_model(request.model)
         prompt = self.prompt(submission, request)
-        return {"tokens": prompt.token_ids, "counted": prompt.counted_tokens}
+        ids = [] if submission.count_only else prompt.token_ids
+        return {"tokens": ids, "counted": prompt.counted_tokens}
 
     def reply_spec(self, submission: Submission, request: Request, prompt: Prompt) -> ReplySpec:
         conversation = request.conversation

@@ -65,7 +65,7 @@ def test_a_marker_spelled_in_an_argument_is_text(server):
     assert fold_chunks(sse_events(post(server, request | {"stream": True}).content)) == whole
 
 
-def test_r22_generation_stops_after_the_one_allowed_call(server):
+def test_generation_stops_after_the_one_allowed_call(server):
     kimi = pipeline("k2.6")
     ids = kimi.turn_ids("get_weather", '{"city": "Oslo"}')
     twice = ids[:-2] + kimi.call_ids("get_weather", '{"city": "Rome"}', 1)[1:] + ids[-1:]
@@ -76,7 +76,7 @@ def test_r22_generation_stops_after_the_one_allowed_call(server):
     assert one["usage"]["completion_tokens"] <= len(ids)
 
 
-def test_r27_a_budget_cuts_the_reasoning_and_leaves_the_answer(server):
+def test_a_budget_cuts_the_reasoning_and_leaves_the_answer(server):
     kimi = pipeline("k2.6")
     ids = [*kimi.ids("think " * 50, "</think>", "Yes."), kimi.stop]
     reply = post(server, scripted(ids, thinking_token_budget=5)).json()
@@ -84,7 +84,7 @@ def test_r27_a_budget_cuts_the_reasoning_and_leaves_the_answer(server):
     assert reply["choices"][0]["message"]["content"] == "Yes."
 
 
-def test_r35_a_cut_call_finishes_with_length(server):
+def test_a_cut_call_finishes_with_length(server):
     ids = pipeline("k2.6").turn_ids("get_weather", '{"city": "Oslo"}')
     reply = post(server, scripted(ids, tools=[WEATHER], max_tokens=len(ids) - 5)).json()
     assert reply["choices"][0]["finish_reason"] == "length"
@@ -128,8 +128,8 @@ def test_an_image_is_counted_and_cached_by_its_pixels(server):
     assert again["cached_tokens"] > 180 > blue["cached_tokens"]
 
 
-def test_models(server):
-    (model,) = sdk(server).models.list().data
+def test_the_model_is_listed_and_another_is_a_404(server):
+    model = sdk(server).models.list().data[0]
     assert (model.id, model.context_length, model.supports_reasoning) == ("kimi", 262_144, True)
     with pytest.raises(openai.NotFoundError):
         sdk(server).chat.completions.create(model="other", messages=HELLO)

@@ -7,7 +7,17 @@ from huggingface_hub import snapshot_download
 
 from loadtest.servers import shipped_config, wait_for
 from tests.e2e.client import TOOLS, assert_fits, post
-from tests.support import HELLO, calls_of, fold_chunks, missing, sse_events, tokenizer_for, tool
+from tests.support import (
+    HELLO,
+    WEATHER,
+    call,
+    calls_of,
+    fold_chunks,
+    missing,
+    sse_events,
+    tokenizer_for,
+    tool,
+)
 
 
 @pytest.fixture
@@ -50,6 +60,26 @@ def test_the_grammar_gets_a_valid_call_from_a_model_that_never_saw_one(small):
         choice = fold_chunks(sse_events(post(small, request | {"seed": seed}).content))
         assert choice["finish_reason"] == "tool_calls"
         assert_fits(*calls_of(choice)[0], [weather])
+
+
+def test_the_small_model_answers_after_a_tool_result(small):
+    messages = [
+        {"role": "user", "content": "What is the weather in Oslo?"},
+        {"role": "assistant", "tool_calls": [call("a")]},
+        {"role": "tool", "tool_call_id": "a", "content": '{"temperature": 7, "sky": "rain"}'},
+    ]
+    request = {"messages": messages, "tools": [WEATHER], "max_tokens": 8}
+    replies = [post(small, request | {"seed": seed}).json()["choices"][0] for seed in range(6)]
+    assert all(reply["message"]["content"].strip() for reply in replies)
+
+
+def test_prompt_logprobs_rank_the_true_continuation_first(small):
+    def score(city):
+        request = {"prompt": f"The capital of France is {city}", "echo": True, "logprobs": 1}
+        choice = post(small, request | {"max_tokens": 1}, "/v1/completions").json()["choices"][0]
+        return sum(choice["logprobs"]["token_logprobs"][5:-1])
+
+    assert score("Paris") > score("Rome")
 
 
 def test_only_the_replay_worker_takes_a_script(small):

@@ -10,9 +10,8 @@ import pytest
 
 from app.kimi.vocabulary import _chunks
 from app.protocol.errors import ApiError
+from tests.agent_requests import EVERY_FAMILY
 from tests.support import HELLO, WEATHER, call, image_part, pipeline, tool, tool_with
-
-EVERY_FAMILY = ["k2", "k2-thinking", "k2.5", "k2.6", "k2.7", "k3"]
 
 
 def assistant(*calls, **fields):

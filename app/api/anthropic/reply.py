@@ -64,7 +64,10 @@ class AnthropicWriter(Writer):
     @staticmethod
     def error_body(error: ApiError) -> Json:
         kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": error.message} | retry_hint(error)}
+        return {
+            "type": "error",
+            "error": {"type": kind, "message": error.message} | retry_hint(error),
+        }
 
     @classmethod
     def error_event(cls, error: ApiError, last_sent: bytes) -> bytes:

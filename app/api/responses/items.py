@@ -17,6 +17,12 @@ CALL_ITEMS = {
     ToolKind.SHELL: ("shell_call", "action"),
     ToolKind.APPLY_PATCH: ("apply_patch_call", "operation"),
 }
+# Clients check an item against its type's schema even before the arguments have come.
+REQUIRED_FIELDS: dict[ToolKind, Json] = {
+    ToolKind.LOCAL_SHELL: {"type": "exec", "command": [], "env": {}},
+    ToolKind.SHELL: {"commands": []},
+    ToolKind.APPLY_PATCH: {"type": "update_file", "path": "", "diff": ""},
+}
 _CALL_KINDS = {item_type: kind for kind, (item_type, _) in CALL_ITEMS.items()}
 
 
@@ -82,6 +88,8 @@ def _call(kind: ToolKind, item: Json, where: str) -> ToolCall:
     named = kind is ToolKind.FUNCTION or "name" in item
     name = (body.text_of(item, "name", where) if named else "") or kind.value
     given = item.get(CALL_ITEMS[kind][1])
+    if kind is ToolKind.LOCAL_SHELL and isinstance(given, dict):  # the model did not write these
+        given = {k: v for k, v in given.items() if (k, v) not in (("type", "exec"), ("env", {}))}
     arguments = content.arguments_text(given if isinstance(given, str) else given or {})
     if kind is ToolKind.CUSTOM:
         arguments = tools.free_text_arguments(arguments)

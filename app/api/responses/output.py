@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from app.api.free_text import FreeText
 from app.api.json_object import readable_object
-from app.api.responses.items import CALL_ITEMS
+from app.api.responses.items import CALL_ITEMS, REQUIRED_FIELDS
 from app.api.responses.reasoning import pack_reasoning
 from app.protocol.conversation import Json, ToolKind
 
@@ -160,12 +160,4 @@ class TypedCallItem(OutputItem):
         arguments = readable_object(self.text)
         if self._kind is ToolKind.TOOL_SEARCH:
             item["execution"] = "client"
-        return item | {field: _REQUIRED_FIELDS.get(self._kind, {}) | arguments}
-
-
-# Clients check an item against its type's schema even before the arguments have come.
-_REQUIRED_FIELDS: dict[ToolKind, Json] = {
-    ToolKind.LOCAL_SHELL: {"type": "exec", "command": [], "env": {}},
-    ToolKind.SHELL: {"commands": []},
-    ToolKind.APPLY_PATCH: {"type": "update_file", "path": "", "diff": ""},
-}
+        return item | {field: REQUIRED_FIELDS.get(self._kind, {}) | arguments}

@@ -1,14 +1,17 @@
 """The prompt of the K2 line. All the text between two control tokens is one segment."""
 
+from collections.abc import Sequence
+
 from app.kimi import formats
 from app.kimi.families import Family
 from app.kimi.prompt.typescript import Inexpressible, declare_in_typescript
 from app.kimi.prompt.writer import PromptWriter, compact_json
 from app.protocol.adaptations import Adaptation, Adaptations
-from app.protocol.conversation import Conversation, Image, Json, Message, Part, Tool
+from app.protocol.conversation import Conversation, Image, Json, Message, Part, Tool, ToolCall
 
 _ROLE_TOKENS = {"user": "<|im_user|>", "assistant": "<|im_assistant|>"}
 _END = "<|im_end|>"
+_Calls = tuple[tuple[str, str], ...]  # each call's id and arguments
 
 
 def write_prompt(
@@ -24,27 +27,24 @@ def write_prompt(
         out.text(family.after_default_system)
 
     first_kept = _first_with_reasoning(conversation, family, thinking)
-    ids = _HistoryIds(adaptations)
+    ids, has_think = _HistoryIds(adaptations), family.thinks != "never"
     for position, message in enumerate(messages):
-        if message.tools:
+        role, parts = message.role, tuple(message.parts)
+        if role == "assistant":
+            reasoning = message.reasoning if position >= first_kept else ""
+            calls = ids.rename(message.calls)
+            out.message(_assistant, message.name, has_think, reasoning, parts, calls)
+        elif role == "tool" and family.results_as_user:
+            out.message(_result_as_user, ids.answered(message.call_id), parts)
+        elif role == "tool":
+            heading = f"## Return of {ids.answered(message.call_id)}\n"
+            out.message(_plain, role, message.name, (heading, *parts))
+        elif message.tools:
             # The template declares tools only at the top, where a new one would cost the whole
             # cached prefix. It does allow a named system message anywhere.
             _declare(out, message.tools, family)
-            continue
-        if message.role == "tool" and family.results_as_user:
-            _result_as_user(out, message, ids)
-            continue
-        _header(out, message.role, message.name)
-        if message.role == "assistant":
-            if family.thinks != "never":
-                _think(out, message.reasoning if position >= first_kept else "")
-            _content(out, "", message.parts)
-            _calls(out, message, ids)
-        elif message.role == "tool":
-            _content(out, f"## Return of {ids.answered(message.call_id)}\n", message.parts)
         else:
-            _content(out, "", message.parts)
-        out.control(_END)
+            out.message(_plain, role, message.name, parts)
     _open_reply(out, conversation.prefix, family, thinking)
 
 
@@ -54,11 +54,39 @@ def _declare(out: PromptWriter, tools: list[Tool], family: Family) -> None:
     out.control(_END)
 
 
-def _result_as_user(out: PromptWriter, result: Message, ids: "_HistoryIds") -> None:
-    name = ids.answered(result.call_id).removeprefix("functions.").rpartition(":")[0]
-    _header(out, "user", "")
-    _content(out, f"The tool {name} returned this:\n", [*result.parts, "\nUse it to answer me."])
+def _plain(out: PromptWriter, role: str, name: str, parts: Sequence[Part]) -> None:
+    _header(out, role, name)
+    _content(out, parts)
     out.control(_END)
+
+
+def _assistant(
+    out: PromptWriter,
+    name: str,
+    has_think: bool,
+    reasoning: str,
+    parts: Sequence[Part],
+    calls: _Calls,
+) -> None:
+    _header(out, "assistant", name)
+    if has_think:
+        _think(out, reasoning)
+    _content(out, parts)
+    if calls:
+        out.control(formats.SECTION)
+        for call_id, arguments in calls:
+            out.control(formats.CALL)
+            out.text(call_id)
+            out.control(formats.ARGUMENTS)
+            out.text(arguments)
+            out.control(formats.CALL_END)
+        out.control(formats.SECTION_END)
+    out.control(_END)
+
+
+def _result_as_user(out: PromptWriter, call_id: str, parts: Sequence[Part]) -> None:
+    name = call_id.removeprefix("functions.").rpartition(":")[0]
+    _plain(out, "user", "", (f"The tool {name} returned this:\n", *parts, "\nUse it to answer me."))
 
 
 def _open_reply(out: PromptWriter, prefix: Message | None, family: Family, thinking: bool) -> None:
@@ -67,7 +95,7 @@ def _open_reply(out: PromptWriter, prefix: Message | None, family: Family, think
     if (prefix and prefix.parts) or not thinking:
         if family.thinks != "never":
             _think(out, reasoning)
-        _content(out, "", prefix.parts if prefix else [])
+        _content(out, prefix.parts if prefix else [])
     elif family.prompt_opens_think or prefix:
         out.control(formats.THINK)
         out.text(reasoning)
@@ -94,14 +122,16 @@ class _HistoryIds:
         self._count = 0
         self._by_client_id: dict[str, list[str]] = {}
 
-    def rename(self, message: Message) -> list[str]:
-        names = [f"functions.{c.name}:{n}" for n, c in enumerate(message.calls, self._count)]
-        self._count += len(names)
-        for call in message.calls:  # a later turn may use an id again
-            self._by_client_id[call.id] = []
-        for call, name in zip(reversed(message.calls), reversed(names), strict=True):
-            self._by_client_id[call.id].append(name)
-        return names
+    def rename(self, calls: list[ToolCall]) -> _Calls:
+        renamed = []
+        turn: dict[str, list[str]] = {}
+        for call in calls:
+            name = f"functions.{call.name}:{self._count}"
+            self._count += 1
+            turn.setdefault(call.id, []).append(name)
+            renamed.append((name, call.arguments))
+        self._by_client_id |= turn  # a later turn may use an id again
+        return tuple(renamed)
 
     def answered(self, client_id: str) -> str:
         """Calls of one turn that share an id are answered in order."""
@@ -109,14 +139,10 @@ class _HistoryIds:
         if not names:
             self._adaptations.record(Adaptation.ORPHAN_TOOL_RESULT)
             return client_id
-        return names.pop() if len(names) > 1 else names[0]
+        return names.pop(0) if len(names) > 1 else names[0]
 
 
 def _header(out: PromptWriter, role: str, name: str) -> None:
-    out.phrase(_write_header, role, name)
-
-
-def _write_header(out: PromptWriter, role: str, name: str) -> None:
     out.control(_ROLE_TOKENS.get(role, "<|im_system|>"))
     out.text(name or role)
     out.control("<|im_middle|>")
@@ -128,29 +154,16 @@ def _think(out: PromptWriter, reasoning: str) -> None:
     out.control(formats.THINK_END)
 
 
-def _content(out: PromptWriter, heading: str, parts: list[Part]) -> None:
-    run = [heading]
+def _content(out: PromptWriter, parts: Sequence[Part]) -> None:
+    run: list[str] = []
     for part in parts:
         if isinstance(part, str):
             run.append(part)
         elif isinstance(part, Image):
-            out.joined_text(run)
+            out.text("".join(run))
             out.image(part, "image")
             run = ["\n"]
-    out.joined_text(run)
-
-
-def _calls(out: PromptWriter, message: Message, ids: _HistoryIds) -> None:
-    if not message.calls:
-        return
-    out.control(formats.SECTION)
-    for call, call_id in zip(message.calls, ids.rename(message), strict=True):
-        out.control(formats.CALL)
-        out.text(call_id)
-        out.control(formats.ARGUMENTS)
-        out.text(call.arguments)
-        out.control(formats.CALL_END)
-    out.control(formats.SECTION_END)
+    out.text("".join(run))
 
 
 def _typescript(declarations: list[Json]) -> str:

@@ -1,10 +1,11 @@
 """K3's prompt: XTML, a markup whose brackets are control tokens, encoded segment by segment."""
 
-import json
-import re
+from collections.abc import Sequence
+from itertools import groupby
 
 from app.kimi.families import Family
 from app.kimi.formats import CLOSE, OPEN, SEP, escape_attribute
+from app.kimi.prompt.arguments import typed_members
 from app.kimi.prompt.writer import PromptWriter, compact_json
 from app.protocol.adaptations import Adaptation, Adaptations
 from app.protocol.conversation import (
@@ -80,7 +81,7 @@ def write_prompt(
 
 
 def _open_reply(out: PromptWriter, prefix: Message, thinking: bool) -> None:
-    _open_message(out, prefix)
+    _open_message(out, "assistant", prefix.name)
     if thinking and (prefix.reasoning or not prefix.parts):
         _open(out, "think")
         out.text(prefix.reasoning)
@@ -95,40 +96,34 @@ def _write_messages(
     out: PromptWriter, messages: list[Message], thinking: bool, adaptations: Adaptations
 ) -> None:
     calls: list[ToolCall] = []
-    answered = position = 0
-    while position < len(messages):
-        message = messages[position]
-        if message.role == "tool":
-            end = position
-            while end < len(messages) and messages[end].role == "tool":
-                end += 1
-            for name, result in _in_call_order(
-                messages[position:end], calls, answered, adaptations
-            ):
+    answered = 0
+    for is_result, run in groupby(messages, key=lambda message: message.role == "tool"):
+        if is_result:
+            for name, result in _in_call_order(list(run), calls, answered, adaptations):
                 answered += 1
-                _open(out, "message", role="tool", tool=name, index=str(answered))
-                _content(out, result.parts)
-                _end_message(out)
-            position = end
+                out.message(_result, name, answered, tuple(result.parts))
             continue
-        if message.tools:
-            _open(out, "message", role="system", type="tool-declare")
-            out.declaration(message.tools, _new_tools_text)
-        elif message.role == "assistant":
-            calls, answered = message.calls, 0
-            _open_message(out, message)
-            _assistant_body(out, message, thinking)
-        else:
-            _open_message(out, message)
-            _content(out, message.parts)
-        _end_message(out)
-        position += 1
+        for message in run:
+            parts = tuple(message.parts)
+            if message.tools:
+                _open(out, "message", role="system", type="tool-declare")
+                out.declaration(message.tools, _new_tools_text)
+                _end_message(out)
+            elif message.role == "assistant":
+                calls, answered = message.calls, 0
+                written = tuple([(call.name, call.arguments) for call in calls])
+                reasoning = message.reasoning if thinking else ""
+                out.message(_assistant, message.name, thinking, reasoning, parts, written)
+            else:
+                out.message(_plain, message.role, message.name, parts)
 
 
 def _in_call_order(
     run: list[Message], calls: list[ToolCall], answered: int, adaptations: Adaptations
 ) -> list[tuple[str, Message]]:
     """Results with their tools' names. The prompt has no ids, so position is the only link."""
+    if len(run) == len(calls) == 1 and run[0].call_id == calls[0].id:  # most turns
+        return [(calls[0].name, run[0])]
     places = {f"{call.name}:{place}": place for place, call in enumerate(calls)}
     places |= {call.id: place for place, call in reversed(list(enumerate(calls)))}
     if all(result.call_id in places for result in run):
@@ -146,25 +141,46 @@ def _in_call_order(
     return named
 
 
-def _assistant_body(out: PromptWriter, message: Message, thinking: bool) -> None:
+def _plain(out: PromptWriter, role: str, name: str, parts: Sequence[Part]) -> None:
+    _open_message(out, role, name)
+    _content(out, parts)
+    _end_message(out)
+
+
+def _result(out: PromptWriter, tool: str, index: int, parts: Sequence[Part]) -> None:
+    _open(out, "message", role="tool", tool=tool, index=str(index))
+    _content(out, parts)
+    _end_message(out)
+
+
+def _assistant(
+    out: PromptWriter,
+    name: str,
+    thinking: bool,
+    reasoning: str,
+    parts: Sequence[Part],
+    calls: Sequence[tuple[str, str]],
+) -> None:
+    _open_message(out, "assistant", name)
     if thinking:
         _open(out, "think")
-        out.text(message.reasoning)
+        out.text(reasoning)
         _close(out, "think")
     _open(out, "response")
-    _content(out, message.parts)
+    _content(out, parts)
     _close(out, "response")
-    if message.calls:
+    if calls:
         _open(out, "tools")
-        for index, call in enumerate(message.calls, 1):
-            out.phrase(write_call, call.name, index, call.arguments)
+        for index, (tool, arguments) in enumerate(calls, 1):
+            write_call(out, tool, index, arguments)
         _close(out, "tools")
+    _end_message(out)
 
 
 def write_call(out: PromptWriter, name: str, index: int, arguments: str) -> None:
     _open(out, "call", tool=name, index=str(index))
     try:
-        members = _members(arguments) if arguments else []
+        members = typed_members(arguments) if arguments else []
     except (ValueError, RecursionError):
         _open(out, "json", type="object")
         out.text(arguments)
@@ -177,47 +193,10 @@ def write_call(out: PromptWriter, name: str, index: int, arguments: str) -> None
     _close(out, "call")
 
 
-_DECODER = json.JSONDecoder(strict=False)
-_PUNCTUATION = re.compile(r"[ \t\r\n]*(.?)[ \t\r\n]*", re.DOTALL)
-_TYPES = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
-
-
-def _members(text: str) -> list[tuple[str, str, str]]:
-    """An object's (key, type, value), one level deep. Only strings are decoded, so that the
-    model sees its own bytes again."""
-
-    def after(position: int, expected: str) -> tuple[str, int]:
-        match = _PUNCTUATION.match(text, position)
-        if not (match and match[1] and match[1] in expected):
-            raise ValueError
-        return match[1], match.end()
-
-    mark, position = after(0, "{")
-    members: list[tuple[str, str, str]] = []
-    if text.startswith("}", position):
-        return members
-    while mark != "}":
-        key, position = _DECODER.raw_decode(text, position)
-        _, start = after(position, ":")
-        value, position = _DECODER.raw_decode(text, start)
-        if not isinstance(key, str):
-            raise ValueError
-        if isinstance(value, str):
-            members.append((key, "string", value))
-        else:
-            members.append((key, _TYPES.get(text[start], "number"), text[start:position]))
-        mark, position = after(position, ",}")
-    return members
-
-
 def _open(out: PromptWriter, tag: str, **attributes: str) -> None:
-    out.phrase(_write_open_tag, tag, *attributes.items())
-
-
-def _write_open_tag(out: PromptWriter, tag: str, *attributes: tuple[str, str]) -> None:
     out.control(OPEN)
     out.text(tag)
-    for key, value in attributes:
+    for key, value in attributes.items():
         for segment in (f" {key}", '="', escape_attribute(value), '"'):
             out.text(segment)
     out.control(SEP)
@@ -229,8 +208,8 @@ def _close(out: PromptWriter, tag: str) -> None:
     out.control(SEP)
 
 
-def _open_message(out: PromptWriter, message: Message) -> None:
-    _open(out, "message", role=message.role, **({"name": message.name} if message.name else {}))
+def _open_message(out: PromptWriter, role: str, name: str) -> None:
+    _open(out, "message", role=role, **({"name": name} if name else {}))
 
 
 def _end_message(out: PromptWriter) -> None:
@@ -244,7 +223,7 @@ def _notice(out: PromptWriter, kind: str, text: str) -> None:
     _end_message(out)
 
 
-def _content(out: PromptWriter, parts: list[Part]) -> None:
+def _content(out: PromptWriter, parts: Sequence[Part]) -> None:
     for part in parts:
         if isinstance(part, str):
             out.text(part)

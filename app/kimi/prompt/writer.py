@@ -18,6 +18,8 @@ from app.util.cache import Cache
 SegmentCache = Cache[tuple[Hashable, ...], bytes]
 Arguments = TypeVarTuple("Arguments")
 ID_BYTES = 4
+_SHORT_CHARS = 64  # tag names, roles and the like, which many messages share
+_ARGUMENT_BYTES = 500
 _PIECE_CHARS = 400_000  # Moonshot's tokenizer cuts text this often, so cutting here changes no id
 
 
@@ -39,6 +41,8 @@ class PromptWriter:
         self._segments: list[bytes] = []
         self._max_encoded_tokens = max_encoded_tokens
         self._encoded_tokens = self._encoded_chars = self._skipped_chars = 0
+        self._encoded_bytes = 0  # the memory of the text that has been encoded
+        self._in_message = False
         self.pictures: list[Picture] = []
 
     def control(self, name: str) -> None:
@@ -46,34 +50,40 @@ class PromptWriter:
 
     def text(self, text: str) -> None:
         """Writes one segment of ordinary tokens."""
-        if text:
+        if self._in_message and len(text) > _SHORT_CHARS:  # the whole message will be cached
+            self._segments.append(self._encode(text))
+        elif text:
             key = (self._salt, text)
-            self._segments.append(self._cache.get(key) or self._encode(key, text))
+            ids = self._cache.get(key) or self._store(key, self._encode(text), text.__sizeof__())
+            self._segments.append(ids)
 
-    def joined_text(self, pieces: list[str]) -> None:
-        """Writes the pieces as one segment. They are joined only on a cache miss."""
-        key = (self._salt, *pieces)
-        self._segments.append(self._cache.get(key) or self._encode(key, "".join(pieces)))
-
-    def phrase(
+    def message(
         self, write: Callable[["PromptWriter", *Arguments], None], *arguments: *Arguments
     ) -> None:
-        """Caches as one segment what `write` writes for these arguments. It may write no image."""
+        """Calls `write`, or writes what it wrote for the same arguments before.
+
+        Strings keep their hashes from turn to turn, so an old message costs one dictionary lookup.
+        """
         key = (self._salt, write, arguments)
-        ids = self._cache.get(key)
-        if ids is None:
-            start = len(self._segments)
-            write(self, *arguments)
+        if ids := self._cache.get(key):
+            self._segments.append(ids)
+            return
+        start, pictures, size = len(self._segments), len(self.pictures), self._encoded_bytes
+        self._in_message = True
+        write(self, *arguments)
+        self._in_message = False
+        if len(self.pictures) == pictures:  # an image has to be collected each time
             ids = b"".join(self._segments[start:])
-            del self._segments[start:]
-            self._remember(key, ids, len(repr(arguments)))
-        self._segments.append(ids)
+            self._store(key, ids, self._encoded_bytes - size + _ARGUMENT_BYTES)
 
     def declaration(self, tools: list[Tool], describe: Callable[[list[Json]], str]) -> None:
         """Writes the text that `describe` gives for the tools, which is built only on a miss."""
         declarations = [tool.declaration for tool in tools]
         key = (self._salt, describe, msgspec.json.encode(declarations))
-        self._segments.append(self._cache.get(key) or self._encode(key, describe(declarations)))
+        ids = self._cache.get(key)
+        if ids is None:
+            ids = self._store(key, self._encode(describe(declarations)), len(key[-1]))
+        self._segments.append(ids)
 
     def image(self, image: Image, heading: str) -> None:
         """Writes the placeholder, with one pad for the Engine to repeat."""
@@ -91,7 +101,7 @@ class PromptWriter:
         """An estimate for the text that was only measured, at the rate of the text before it."""
         return self._skipped_chars * self._encoded_tokens // max(1, self._encoded_chars)
 
-    def _encode(self, key: tuple[Hashable, ...], text: str) -> bytes:
+    def _encode(self, text: str) -> bytes:
         ids = array("i")
         for start in range(0, len(text), _PIECE_CHARS):
             if self._encoded_tokens > self._max_encoded_tokens:
@@ -102,13 +112,13 @@ class PromptWriter:
             self._encoded_tokens += len(tokens)
             self._encoded_chars += len(piece)
             ids.fromlist(tokens)
-        segment = ids.tobytes()
-        self._remember(key, segment, text.__sizeof__())
-        return segment
+        self._encoded_bytes += text.__sizeof__()
+        return ids.tobytes()
 
-    def _remember(self, key: tuple[Hashable, ...], ids: bytes, key_bytes: int) -> None:
+    def _store(self, key: tuple[Hashable, ...], ids: bytes, key_bytes: int) -> bytes:
         if not self._skipped_chars:
             self._cache.put(key, ids, key_bytes + len(ids))
+        return ids
 
 
 @cache

@@ -1,0 +1,280 @@
+"""What is left out or replaced so that a conversation is never stuck, in every API and family."""
+
+import re
+
+import pytest
+
+from app.protocol.adaptations import Adaptation
+from app.protocol.errors import ApiError
+from tests.agent_requests import (
+    CONVERSATION_APIS,
+    EVERY_FAMILY,
+    exchange,
+    file_part,
+    pdf,
+    request_in,
+    result_item,
+    user,
+)
+from tests.support import HELLO, ROOT, WEATHER, Pipeline, call, image_part, pipeline
+
+each_api = pytest.mark.parametrize("api", CONVERSATION_APIS)
+each_family = pytest.mark.parametrize("family", EVERY_FAMILY)
+
+
+def served(kimi, request, api="chat"):
+    """The prompt's text, and the adaptations."""
+    job = kimi.job(request, api)
+    return kimi.vocabulary.decode(memoryview(job.generation.prompt).cast("i")), job.adaptations
+
+
+def refusal(kimi, request, api="chat"):
+    with pytest.raises(ApiError) as caught:
+        kimi.job(request, api)
+    assert caught.value.status == 400
+    return caught.value.message
+
+
+def test_every_adaptation_is_documented():
+    documented = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert set(Adaptation) <= set(documented)
+
+
+@each_api
+@each_family
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}},
+        {"type": "image_url", "image_url": {"url": "https://example.invalid/a.png"}},
+        {"type": "image", "source": {"type": "file", "file_id": "f"}},
+        {"type": "input_image", "image_url": "data:image/svg+xml;base64,PHN2Zy8+"},
+        {"type": "input_file", "file_url": "https://example.invalid/a.pdf"},
+        {"type": "document", "source": {"type": "base64", "data": "/w=="}},
+    ],
+    ids=lambda part: part["type"],
+)
+def test_an_unreadable_part_becomes_a_note_in_its_place(api, family, part):
+    before, after = ({"type": "text", "text": text} for text in ("before", "after"))
+    request = request_in(api, *HELLO, *exchange(api, "a", [before, part, after]), user("Go on."))
+    text, adaptations = served(pipeline(family), request, api)
+    assert re.search(r"before\[.* was left out: .*\]\nafter", text)
+    assert "part_replaced" in adaptations
+    assert re.match(
+        r"(messages|input)\[\d\]", refusal(pipeline(family, strict_api=True), request, api)
+    )
+
+
+def test_past_the_image_limit_the_oldest_go_in_steps_that_keep_the_prefix():
+    kimi = Pipeline("k2.5", limits={"images": 4})
+    shots = [user([image_part(28, 28 * (n + 1))]) for n in range(7)]
+    prompts = [kimi.prompt({"messages": shots[:count]}) for count in (4, 5, 6, 7)]
+    assert [[p.height // 28 for p in prompt.pictures] for prompt in prompts] == [
+        [1, 2, 3, 4], [3, 4, 5], [3, 4, 5, 6], [5, 6, 7],
+    ]  # fmt: skip
+
+
+def test_a_server_without_its_vision_encoder_gives_a_note():
+    kimi = Pipeline("k2.5", engine={"language_model_only": True})
+    assert "takes no images" in kimi.text({"messages": [user([image_part(8, 8)])]})
+
+
+@each_api
+def test_a_pdf_gives_its_text(api):
+    part = file_part(api, pdf("Revenue rose.", "Costs fell."))
+    text, adaptations = served(pipeline("k3"), request_in(api, *exchange(api, "a", [part])), api)
+    assert "[The file report, as text]\n[Page 1]\nRevenue rose.\n[Page 2]\nCosts fell.\n" in text
+    assert adaptations == ["document_as_text"]
+
+
+@pytest.mark.parametrize(
+    ("data", "limits", "expected"),
+    [
+        (pdf("one", "two", "three"), {"document_pages": 2}, r"two\n.*stopped at page 2 of 3"),
+        (pdf("abcdefgh"), {"document_chars": 3}, r"abc\n.*stopped at page 1 of 1"),
+        (pdf("x", repeats=150_000), {"document_seconds": 1}, "too slow to read"),
+        (pdf("secret", password="p"), {}, "needs a password"),
+        (pdf(""), {}, "no text layer"),
+        (b"%PDF-1.4\n%%EOF\n", {}, "damaged"),
+        ("\ufeffa,é\r\n1,2\r\n".encode(), {}, "as text]\na,é\n1,2\n"),
+    ],
+    ids=["pages", "characters", "time", "password", "scan", "damaged", "text"],
+)
+def test_a_file_is_read_within_the_limits(data, limits, expected):
+    text = Pipeline("k2", limits=limits).text({"messages": [user([file_part("chat", data)])]})
+    assert re.search(expected, text)
+
+
+@each_api
+@each_family
+def test_a_result_whose_call_was_compacted_away_is_rendered(api, family):
+    request = request_in(api, user("Summary."), result_item(api, "gone", "kept"), user("Go on."))
+    text, adaptations = served(pipeline(family), request, api)
+    assert text.index("Summary.") < text.index("kept") < text.index("Go on.")
+    assert adaptations == ["orphan_tool_result"]
+
+
+def thinking_fields(api, effort):
+    if api == "messages":
+        on = {
+            "thinking": {"type": "enabled", "budget_tokens": 99},
+            "output_config": {"effort": effort},
+        }
+        return {"thinking": {"type": "disabled"}} if effort == "none" else on
+    return {"reasoning_effort": effort} if api == "chat" else {"reasoning": {"effort": effort}}
+
+
+@each_api
+@pytest.mark.parametrize(
+    ("family", "effort", "ending"),
+    [
+        ("k2.7", "none", "<think></think>"),
+        ("k2-thinking", "none", "<think></think>"),
+        ("k2", "high", "<|im_middle|>"),
+    ],
+)
+def test_a_thinking_switch_that_the_model_lacks_gets_the_nearest(api, family, effort, ending):
+    kimi, request = pipeline(family), request_in(api, *HELLO, **thinking_fields(api, effort))
+    text, adaptations = served(kimi, request, api)
+    assert text.endswith(ending) and adaptations == ["thinking_replaced"]
+    assert not re.search(
+        rb'"(reasoning|thinking|reasoning_content)"(,|:")',
+        kimi.raw_reply(request, kimi.ids("Hi"), api=api),
+    )
+    assert "thinks" in refusal(pipeline(family, strict_api=True), request, api)
+
+
+@each_api
+@pytest.mark.parametrize(
+    ("asked", "given"), [("minimal", "low"), ("medium", "high"), ("xhigh", "max"), ("ultra", "max")]
+)
+def test_an_effort_that_k3_lacks_gets_the_nearest(api, asked, given):
+    request = request_in(api, *HELLO, **thinking_fields(api, asked))
+    text, adaptations = served(pipeline("k3"), request, api)
+    assert f"`thinking_effort={given}`" in text and adaptations == ["effort_replaced"]
+
+
+@pytest.mark.parametrize(
+    ("api", "hosted", "choice"),
+    [
+        (
+            "chat",
+            {"type": "builtin_function", "function": {"name": "$web_search"}},
+            {"type": "function", "function": {"name": "$web_search"}},
+        ),
+        (
+            "messages",
+            {"type": "web_search_20250305", "name": "web"},
+            {"type": "tool", "name": "web"},
+        ),
+        ("responses", {"type": "web_search"}, {"type": "web_search"}),
+        (
+            "responses",
+            {"type": "shell", "environment": {"type": "container_auto"}},
+            {"type": "shell"},
+        ),
+    ],
+)
+def test_a_hosted_tool_is_left_out_but_cannot_be_forced(api, hosted, choice):
+    kimi, plain = pipeline("k2.6"), request_in(api, *HELLO)
+    request = plain | {"tools": [*plain["tools"], hosted]}
+    assert served(kimi, request, api) == (kimi.text(plain, api), ["hosted_tool_dropped"])
+    assert "run here" in refusal(kimi, request | {"tool_choice": choice}, api)
+    required = {"type": "any"} if api == "messages" else "required"
+    assert "run here" in refusal(kimi, plain | {"tools": [hosted], "tool_choice": required}, api)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "argument"),
+    [
+        ("bash_20250124", "bash", "restart"),
+        ("text_editor_20250728", "str_replace_based_edit_tool", "insert_text"),
+        ("text_editor_20250124", "str_replace_editor", "undo_edit"),
+        ("computer_20250124", "computer", "scroll_direction"),
+        ("memory_20250818", "memory", "new_path"),
+    ],
+)
+def test_anthropics_client_run_tools_are_declared_with_their_arguments(kind, name, argument):
+    request = {"messages": HELLO, "tools": [{"type": kind, "name": name}]}
+    request["tool_choice"] = {"type": "tool", "name": name}
+    text, adaptations = served(pipeline("k2.6"), request, "messages")
+    assert f"type {name} = " in text and argument in text and not adaptations
+
+
+@each_family
+def test_anthropics_shapes_in_chat_give_the_prompt_of_chats_own(family):
+    own, foreign = (
+        request_in(api, *HELLO, *exchange(api, "a", "Rain")) for api in ("chat", "messages")
+    )
+    foreign["tool_choice"] = {"type": "auto"}
+    assert served(pipeline(family), foreign) == (pipeline(family).text(own), ["shape_converted"])
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "thinking", "thinking": "why"},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "why"}]},
+        {"type": "think", "think": "why"},
+        {"type": "reasoning", "text": "why"},
+    ],
+)
+def test_a_thinking_part_in_chat_is_that_messages_reasoning(part):
+    turn = {"role": "assistant", "content": [part], "tool_calls": [call("a")]}
+    assert "<think>why</think><|tool_calls" in pipeline("k2.6").text({"messages": [*HELLO, turn]})
+
+
+def test_unknown_template_switches_and_hints_are_ignored():
+    fields = {"chat_template_kwargs": {"enable_thinking": False, "other": 1}, "verbosity": "low"}
+    text, adaptations = served(pipeline("k2.6"), {"messages": HELLO} | fields)
+    assert text.endswith("<think></think>") and adaptations == ["field_ignored"]
+
+
+@each_api
+def test_a_whole_number_may_have_a_point(api):
+    field = "max_output_tokens" if api == "responses" else "max_tokens"
+    limit = (
+        pipeline("k2")
+        .job(request_in(api, *HELLO, **{field: 20.0}), api)
+        .generation.sampling.max_tokens
+    )
+    assert (limit, type(limit)) == (20, int)
+
+
+@pytest.mark.parametrize(
+    ("api", "choice"),
+    [
+        (
+            "chat",
+            lambda mode, names: {
+                "allowed_tools": {
+                    "mode": mode,
+                    "tools": [{"type": "function", "function": {"name": n}} for n in names],
+                }
+            },
+        ),
+        (
+            "responses",
+            lambda mode, names: {
+                "mode": mode,
+                "tools": [{"type": "function", "name": n} for n in names],
+            },
+        ),
+    ],
+)
+def test_allowed_tools_narrows_the_grammar_and_leaves_the_prompt(api, choice):
+    kimi, request = pipeline("k2.6", enforce_schemas=False), request_in(api, *HELLO)
+    other = {"type": "function", "name": "erase", "parameters": WEATHER["function"]["parameters"]}
+    request["tools"].append(other)
+
+    def allowing(mode, *names):
+        return request | {"tool_choice": {"type": "allowed_tools"} | choice(mode, names)}
+
+    for mode in ("auto", "required"):
+        demands = kimi.demands(allowing(mode, "erase"), api)
+        assert [tool.name for tool in demands.tools] == ["erase"] and demands.need_grammar
+        assert demands.must_call == (mode == "required")
+    assert kimi.text(allowing("auto", "erase"), api) == kimi.text(request, api)
+    assert kimi.demands(allowing("auto"), api).forbids_calls
+    assert "'missing'" in refusal(kimi, allowing("auto", "missing"), api)
+    assert "required" in refusal(kimi, allowing("required"), api)
