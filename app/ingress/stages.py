@@ -10,6 +10,7 @@ import msgspec
 from app.config.settings import Settings
 from app.protocol.conversation import Json
 from app.protocol.messages import Affinity, EngineInfo, Failure, Job, Submission
+from app.protocol.opening import opening_key
 from app.protocol.progress import Phase, Progress
 from app.protocol.stream import (
     Admitted,
@@ -21,7 +22,6 @@ from app.protocol.stream import (
     ToIngress,
     Waiting,
 )
-from app.renderer.history import opening_key
 from app.transport.client import StageClient
 from app.transport.deployment import CallInterrupted, Deployment
 from app.transport.failover import prepare_retry
