@@ -34,8 +34,9 @@ class Pipeline:
                 await self._generate(request, job, parts.append)
                 await request.exchange.respond(b"".join(parts))
 
-    async def tokenize(self, request: RequestRecord) -> Json:
+    async def tokenize(self, request: RequestRecord, api: str, *, count_only: bool = False) -> Json:
         async with self._admit(request) as submission:
+            submission.api, submission.count_only = api, count_only
             return await self._stages.tokenize(submission, request.progress)
 
     @asynccontextmanager

@@ -8,6 +8,7 @@ from msgspec.json import encode
 
 from app.api.openapi import openapi_document
 from app.api.registry import APIS
+from app.api.tokens import DETOKENIZE, tokenizer_info
 from app.config.settings import Settings
 from app.ingress import cluster_metrics
 from app.ingress.catalog import Catalog, versions
@@ -30,12 +31,14 @@ class Route:
 
 class Routes:
     def __init__(self, settings: Settings, stages: Stages, pipeline: Pipeline) -> None:
-        self._stages, self._pipeline = stages, pipeline
+        self._stages, self._pipeline, self._family = stages, pipeline, settings.model_family
         self._catalog, self._cluster = Catalog(settings), cluster_metrics.ClusterMetrics()
         get, post = ("GET", "HEAD"), ("POST",)
         self._table = {
             **{api.path: Route(post, pipeline.complete, name) for name, api in APIS.items()},
             "/tokenize": Route(post, self._tokenize),
+            "/detokenize": Route(post, self._detokenize),
+            "/tokenizer_info": Route(get, self._tokenizer_info),
             "/v1/tokenizers/estimate-token-count": Route(post, self._estimate_tokens),
             "/v1/messages/count_tokens": Route(post, self._count_tokens, "messages"),
             "/v1/models": Route(get, self._models),
@@ -55,16 +58,24 @@ class Routes:
         raise ApiError(404, f"No such route. There are {', '.join(self._table)}.")
 
     async def _tokenize(self, request: RequestRecord) -> bytes:
-        ids = (await self._pipeline.tokenize(request))["tokens"]
+        ids = (await self._pipeline.tokenize(request, request.api))["tokens"]
         context_length = await self._stages.known_context_length()
         return encode({"count": len(ids), "max_model_len": context_length, "tokens": ids})
 
     async def _estimate_tokens(self, request: RequestRecord) -> bytes:
-        count = (await self._pipeline.tokenize(request))["counted"]
-        return encode({"data": {"total_tokens": count}})
+        return encode({"data": {"total_tokens": await self._count(request)}})
 
     async def _count_tokens(self, request: RequestRecord) -> bytes:
-        return encode({"input_tokens": (await self._pipeline.tokenize(request))["counted"]})
+        return encode({"input_tokens": await self._count(request)})
+
+    async def _count(self, request: RequestRecord) -> int:
+        return (await self._pipeline.tokenize(request, request.api, count_only=True))["counted"]
+
+    async def _detokenize(self, request: RequestRecord) -> bytes:
+        return encode(await self._pipeline.tokenize(request, DETOKENIZE))
+
+    async def _tokenizer_info(self, request: RequestRecord) -> bytes:
+        return encode(tokenizer_info(self._family))
 
     async def _models(self, request: RequestRecord) -> bytes:
         return encode(self._catalog.models(await self._stages.known_context_length()))

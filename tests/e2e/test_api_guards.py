@@ -60,6 +60,11 @@ def test_a_compressed_body_is_read_like_a_plain_one_up_to_the_limit(server, enco
     assert post(server, compress(b" " * (33 << 20)), headers=headers).status_code == 413
 
 
+def test_text_survives_tokenize_and_detokenize(server):
+    ids = post(server, {"prompt": "Grüß dich"}, "/tokenize").json()["tokens"]
+    assert post(server, {"tokens": ids}, "/detokenize").json() == {"prompt": "Grüß dich"}
+
+
 def test_a_page_on_a_listed_origin_may_call_the_api(server):
     origin = {"origin": "https://app.example"}
     preflight = httpx.options(server.url + CHAT, headers=origin, trust_env=False)

@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from types import SimpleNamespace
 
+from app.api.tokens import DETOKENIZE
 from app.config.settings import load_settings
 from app.ingress.application import Application
 from app.protocol.events import Usage
@@ -65,7 +66,9 @@ class FakeStages:
 
     async def tokenize(self, submission, progress):
         self.bodies.append(submission.body)
-        return {"tokens": [1, 2, 3], "counted": 2}
+        if submission.api == DETOKENIZE:
+            return {"prompt": "text"}
+        return {"tokens": [] if submission.count_only else [1, 2, 3], "counted": 2}
 
     async def probe(self):
         return SimpleNamespace(context_length=4096) if self.healthy else None

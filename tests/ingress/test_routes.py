@@ -43,14 +43,16 @@ async def test_a_wrong_path_or_method_is_told_the_right_ones():
     assert (wrong.status, wrong.headers["allow"]) == (405, "POST")
 
 
-async def test_the_count_routes_answer_in_their_own_formats():
+async def test_the_token_routes_answer_in_their_own_formats():
     ingress = Ingress()
     for path, answer in {
         "/tokenize": {"count": 3, "max_model_len": 4096, "tokens": [1, 2, 3]},
         "/v1/tokenizers/estimate-token-count": {"data": {"total_tokens": 2}},
+        "/detokenize": {"prompt": "text"},
         "/v1/messages/count_tokens": {"input_tokens": 2},
     }.items():
         assert (await ingress.request(path=path)).json() == answer
+    assert (await ingress.get("/tokenizer_info")).json()["eos_token"] == "<|im_end|>"
 
 
 async def test_the_models_fit_both_sdks_and_any_served_name_can_be_retrieved():
