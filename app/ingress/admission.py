@@ -9,7 +9,7 @@ there is room again.
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from app.protocol.errors import overloaded
@@ -31,44 +31,47 @@ class _Refusal:
     open_of_key: int
 
 
-class Admission:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.open = 0
-        self._clock = clock
-        self._open_by_key: Counter[str] = Counter()
-        self._uploads = 0
-        self._uploads_by_key: Counter[str] = Counter()
-        self._refusals: dict[str, _Refusal] = {}
+class _Tally:
+    def __init__(self) -> None:
+        self.total = 0
+        self.by_key: Counter[str] = Counter()
 
     @contextmanager
-    def upload(self, key: str) -> Iterator[None]:
-        """Counts an upload. It is not an open request, so a stalled one keeps nobody out."""
-        if self._uploads >= MAX_UPLOADS or self._uploads_by_key[key] >= MAX_UPLOADS_PER_KEY:
-            raise overloaded()
-        self._uploads += 1
-        self._uploads_by_key[key] += 1
+    def one_more(self, key: str) -> Iterator[None]:
+        self.total += 1
+        self.by_key[key] += 1
         try:
             yield
         finally:
-            self._uploads -= 1
-            self._uploads_by_key[key] -= 1
+            self.total -= 1
+            self.by_key[key] -= 1
 
-    @contextmanager
-    def ticket(self, key: str, body: bytes) -> Iterator[None]:
+
+class Admission:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._open, self._uploads = _Tally(), _Tally()
+        self._refusals: dict[str, _Refusal] = {}
+
+    @property
+    def open(self) -> int:
+        return self._open.total
+
+    def upload(self, key: str) -> AbstractContextManager[None]:
+        """Counts an upload. It is not an open request, so a stalled one keeps nobody out."""
+        if self._uploads.total >= MAX_UPLOADS or self._uploads.by_key[key] >= MAX_UPLOADS_PER_KEY:
+            raise overloaded()
+        return self._uploads.one_more(key)
+
+    def ticket(self, key: str, body: bytes) -> AbstractContextManager[None]:
         """Counts an open request, or refuses it."""
         if self.open >= MAX_OPEN_REQUESTS or (self._is_throttled(key) and not _is_follow_up(body)):
             raise overloaded()
-        self.open += 1
-        self._open_by_key[key] += 1
-        try:
-            yield
-        finally:
-            self.open -= 1
-            self._open_by_key[key] -= 1
+        return self._open.one_more(key)
 
     def engines_refused(self, key: str) -> None:
         """Notes that no Engine had room to queue a request, which still holds its ticket."""
-        in_all, of_key = self.open - 1, self._open_by_key[key] - 1
+        in_all, of_key = self.open - 1, self._open.by_key[key] - 1
         if last := self._recent_refusal(key):
             # A refusal can arrive just after many requests have ended, so the limits fall slowly.
             in_all, of_key = max(in_all, last.open_in_all - 1), max(of_key, last.open_of_key - 1)
@@ -80,7 +83,7 @@ class Admission:
         probes = int(2 ** ((self._clock() - refusal.at) / PROBE_DOUBLING_S)) - 1
         return (
             self.open >= refusal.open_in_all + probes
-            and self._open_by_key[key] >= refusal.open_of_key + probes
+            and self._open.by_key[key] >= refusal.open_of_key + probes
         )
 
     def _recent_refusal(self, key: str) -> _Refusal | None:
