@@ -1,53 +1,80 @@
 """The application: `import_path: app.main:build`."""
 
+import logging
 import os
 from typing import Any
 
 from ray import serve
 from ray.serve.config import RequestRouterConfig
+from ray.serve.exceptions import RayServeException
 
-from app.config.settings import load_settings
+from app.config.settings import Settings, load_settings
+from app.config.stages import LIVE_ENGINE_KEYS, Stage, stage_version
 from app.engine.deployment import Engine
 from app.engine.placement import engine_placement, require_gpus
 from app.ingress.deployment import MAX_OPEN_REQUESTS, Ingress
+from app.launch.versions import pin_version
 from app.parser.deployment import Parser
+from app.protocol.errors import ConfigError
 from app.renderer.deployment import Renderer
 
-DRAIN_S = 3_600  # a turn can be that long; a replica with nothing open stops at once
-TUNING = {
+DRAIN_S = 3_600  # a turn can take that long; a replica with no open request stops at once
+# These only save CPU, so a config that replaces `ray_actor_options` may lose them.
+REPLICA_VARIABLES = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    # glibc reuses the memory of large bodies, where it would map and unmap each.
     "MALLOC_MMAP_THRESHOLD_": "8388608",
     "MALLOC_TRIM_THRESHOLD_": "33554432",
 }
 
+logger = logging.getLogger("ray.serve")
+
+
+class BuildError(ConfigError, RayServeException):
+    """Serve reports a RayServeException at once. After any other it builds three more times."""
+
 
 def build(args: dict[str, Any]) -> serve.Application:
-    settings = load_settings(args)
-    require_gpus(settings)
-    path = "app.transport.router:AffinityRouter"
-    router = {"request_router_config": RequestRouterConfig(request_router_class=path)}
+    try:
+        settings = load_settings(args)
+        require_gpus(settings)
+    except ConfigError as error:
+        raise BuildError(str(error)) from None
+    for problem in settings.ineffective_arguments:
+        logger.warning(problem)
+    engine = _deployment(Engine, settings).bind(settings)
+    parser = _deployment(Parser, settings).bind(settings, engine)
+    renderer = _deployment(Renderer, settings).bind(settings)
+    return _deployment(Ingress, settings).bind(settings, renderer, parser)
 
-    def stage(kind: type, **options: Any) -> Any:
-        options["ray_actor_options"] = options["ray_actor_options"] | {
-            "runtime_env": {"env_vars": {k: os.environ.get(k, v) for k, v in TUNING.items()}}
+
+def _deployment(kind: type, settings: Settings) -> serve.Deployment:
+    stage = Stage(kind.__name__)
+    options: dict[str, Any]
+    if stage is Stage.ENGINE:
+        options = engine_placement(settings)
+        options["user_config"] = settings.model_dump(include=LIVE_ENGINE_KEYS)
+    else:
+        options = {
+            # A stand-in worker is meant for one small machine, where every stage must fit.
+            "ray_actor_options": {"num_cpus": 1 if settings.worker == "gpu" else 0.1},
+            "max_surge_percent": 100,  # a new replica starts before the old one drains
         }
-        # Serve's own limit is set out of the way: it would queue, where the stages refuse.
-        return serve.deployment(
-            kind,
-            max_ongoing_requests=2 * MAX_OPEN_REQUESTS,
-            graceful_shutdown_timeout_s=DRAIN_S,
-            health_check_period_s=5,
-            health_check_timeout_s=30,
-            logging_config={"enable_access_log": False},
-            **options,
-        )
-
-    cpu = {
-        # A stand-in worker is for a small machine, where all the stages must fit.
-        "ray_actor_options": {"num_cpus": 1 if settings.worker == "gpu" else 0.1},
-        "max_surge_percent": 100,  # a new replica starts before the old one stops
-    }
-    engine = stage(Engine, **router, **engine_placement(settings)).bind(settings)
-    parser = stage(Parser, **router, **cpu).bind(settings, engine)
-    renderer = stage(Renderer, **router, **cpu).bind(settings)
-    return stage(Ingress, **cpu).bind(settings, renderer, parser)
+    variables = {name: os.environ.get(name, value) for name, value in REPLICA_VARIABLES.items()}
+    options["ray_actor_options"]["runtime_env"] = {"env_vars": variables}
+    if stage is not Stage.INGRESS:
+        router = "app.transport.router:AffinityRouter"
+        options["request_router_config"] = RequestRouterConfig(request_router_class=router)
+    deployment = serve.deployment(
+        kind,
+        # Serve queues requests past this limit. The stages refuse them first.
+        max_ongoing_requests=2 * MAX_OPEN_REQUESTS,
+        graceful_shutdown_timeout_s=DRAIN_S,
+        graceful_shutdown_wait_loop_s=0.5,
+        health_check_period_s=5,
+        health_check_timeout_s=30,
+        logging_config={"enable_access_log": False},
+        **options,
+    )
+    pin_version(deployment, stage_version(stage, settings))
+    return deployment

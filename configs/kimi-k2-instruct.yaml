@@ -10,7 +10,7 @@ applications:
         VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS: "1800"  # a long prefill crosses both nodes in one step
     args:
       model: moonshotai/Kimi-K2-Instruct-0905
-      served_model_name: kimi
+      served_model_name: [kimi, moonshotai/Kimi-K2-Instruct-0905, "claude-*"]
       stall_timeout_s: 1830
       engine:
         tensor_parallel_size: 8
@@ -44,6 +44,7 @@ applications:
 controller_options:
   runtime_env:
     env_vars:
+      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: app.launch.controller.on_start
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_LOG_TO_STDERR: "1"

@@ -7,7 +7,7 @@ applications:
     import_path: app.main:build
     args:
       model: moonshotai/Kimi-K3
-      served_model_name: kimi
+      served_model_name: [kimi, moonshotai/Kimi-K3, "claude-*"]
       engine:
         tensor_parallel_size: 8
         decode_context_parallel_size: 8  # shards the KV cache, which each GPU would hold whole
@@ -46,6 +46,7 @@ applications:
 controller_options:
   runtime_env:
     env_vars:
+      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: app.launch.controller.on_start
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_LOG_TO_STDERR: "1"

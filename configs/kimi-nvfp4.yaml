@@ -7,7 +7,7 @@ applications:
     import_path: app.main:build
     args:
       model: nvidia/Kimi-K2.6-NVFP4
-      served_model_name: kimi
+      served_model_name: [kimi, nvidia/Kimi-K2.6-NVFP4, "claude-*"]
       engine:
         tensor_parallel_size: 4
         decode_context_parallel_size: 4  # shards the KV cache, which each GPU would hold whole
@@ -45,6 +45,7 @@ applications:
 controller_options:
   runtime_env:
     env_vars:
+      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: app.launch.controller.on_start
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_LOG_TO_STDERR: "1"

@@ -8,7 +8,7 @@ applications:
     import_path: app.main:build
     args:
       model: moonshotai/Kimi-K2.6
-      served_model_name: kimi
+      served_model_name: [kimi, moonshotai/Kimi-K2.6, "claude-*"]
       engine:
         tensor_parallel_size: 8
         decode_context_parallel_size: 8  # shards the KV cache, which each GPU would hold whole
@@ -24,6 +24,8 @@ applications:
           method: eagle3
           model: lightseekorg/kimi-k2.6-eagle3.1-mla
           num_speculative_tokens: 3
+          # A large batch keeps the GPUs busy, and there rejected drafts cost more than they gain.
+          num_speculative_tokens_per_batch_size: [[1, 16, 3], [17, 256, 1]]
     deployments:
       - name: Ingress
         autoscaling_config: {max_replicas: 8, target_ongoing_requests: 400, upscale_delay_s: 10}
@@ -45,6 +47,7 @@ applications:
 controller_options:
   runtime_env:
     env_vars:
+      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: app.launch.controller.on_start
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_LOG_TO_STDERR: "1"

@@ -6,7 +6,7 @@ applications:
     import_path: app.main:build
     args:
       model: HuggingFaceTB/SmolLM2-135M-Instruct
-      served_model_name: kimi
+      served_model_name: [kimi, HuggingFaceTB/SmolLM2-135M-Instruct, "claude-*"]
       worker: cpu
       resume_wait_s: 180
       engine:
@@ -23,6 +23,7 @@ applications:
 controller_options:
   runtime_env:
     env_vars:
+      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: app.launch.controller.on_start
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_LOG_TO_STDERR: "1"

@@ -6,7 +6,7 @@ applications:
     import_path: app.main:build
     args:
       model: moonshotai/Kimi-K2.6  # only its vocabulary is read, unless `tokenizer` is set
-      served_model_name: kimi
+      served_model_name: [kimi, moonshotai/Kimi-K2.6, "claude-*"]
       family: k2.6
       worker: replay
       replay_step_ms: 20
@@ -29,6 +29,7 @@ applications:
 controller_options:
   runtime_env:
     env_vars:
+      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: app.launch.controller.on_start
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_LOG_TO_STDERR: "1"

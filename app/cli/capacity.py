@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from app.config.hardware import GIB, Layout, offload_bytes
-from app.config.hardware import MODELS as MODELS
+from app.engine.ledger import FILL
 from app.protocol.errors import ConfigError
 
 AGENT_TOKENS = 100_000  # the mean context of real coding agents; docs/sizing.md has the source
-CACHE_FILL = 0.85  # contexts grow, and a cache that overflows evicts every conversation in turn
 HOST_MEMORY_GIB = 700  # what a published K3 deployment gives each GPU node
 SHARED_MEMORY_GIB = 64
 SUGGESTED_OFFLOAD_GIB = 1_000
@@ -80,7 +79,7 @@ class Capacity:
     @property
     def agents(self) -> int:
         """How many agents one replica keeps cached between their turns."""
-        return int(self.layout.cache_tokens(self.memory_gib) * CACHE_FILL / self.agent_tokens)
+        return int(self.layout.cache_tokens(self.memory_gib) * FILL / self.agent_tokens)
 
     def report(self) -> Iterator[str]:
         """Raises a ConfigError with the fix if the weights or one full context do not fit."""

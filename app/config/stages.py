@@ -34,7 +34,12 @@ RESTART_KEYS: dict[Stage, set[str]] = {
         "limits.body_bytes",
     },
     Stage.RENDERER: {*_MODEL, *RendererSettings.model_fields},
-    Stage.PARSER: {*_MODEL, *TransportSettings.model_fields, "limits.schema_expansion"},
+    Stage.PARSER: {
+        *_MODEL,
+        *TransportSettings.model_fields,
+        "replay_speed",
+        "limits.schema_expansion",
+    },
     Stage.ENGINE: {*_MODEL, *ReplaySettings.model_fields},
 }
 

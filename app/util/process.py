@@ -1,4 +1,4 @@
-"""What each replica does to its own process."""
+"""Logging and garbage collection in a replica's process."""
 
 import contextlib
 import gc
@@ -6,18 +6,21 @@ import logging
 from collections.abc import Iterator
 from logging.handlers import MemoryHandler
 
+from app.util.quiet import quiet_warnings
+
 _logger = logging.getLogger("ray.serve")
 _FILE_ONLY = {"log_to_stderr": False}
 
 
 def log_request(request_id: str, message: str, *values: object) -> None:
-    """One line a request, in the replica's log file."""
+    """Writes a line about one request to the replica's log file, and not to the terminal."""
     _logger.info(f"Request %s: {message}", request_id, *values, extra=_FILE_ONLY)
 
 
 @contextlib.contextmanager
 def keeping_the_log_file() -> Iterator[None]:
-    """vLLM's set-up of logging closes every handler. Serve's would then hoard its lines."""
+    """Importing vLLM closes every log handler. Serve's buffering handler then loses its file, and
+    would keep each later line in memory."""
     targets = {h: h.target for h in _logger.handlers if isinstance(h, MemoryHandler)}
     try:
         yield
@@ -26,6 +29,10 @@ def keeping_the_log_file() -> Iterator[None]:
             handler.setTarget(target)
 
 
-def collect_garbage_less_often() -> None:
-    """Python's default is every 700 objects, which a single batch of steps can exceed."""
+def prepare_replica() -> None:
+    quiet_warnings()
+    # By default Python collects after 700 new objects, which one batch of steps can exceed.
     gc.set_threshold(10_000)
+
+
+collect_garbage_less_often = prepare_replica

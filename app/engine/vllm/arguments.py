@@ -11,6 +11,7 @@ from app.config.settings import Settings, unknown_key
 from app.protocol.errors import ConfigError
 from app.standin import WORKER_VARIABLE
 from app.standin.seam import standin_engine_args
+from app.util.quiet import quiet_warnings
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -69,6 +70,7 @@ def checked_arguments(settings: Settings) -> Arguments:
 
 def engine_config(settings: Settings) -> "VllmConfig":
     """Inside a replica, the result records the replica's placement group."""
+    quiet_warnings()
     arguments = checked_arguments(settings)
     from huggingface_hub.errors import LocalEntryNotFoundError
     from vllm.engine.arg_utils import AsyncEngineArgs

@@ -1,0 +1,135 @@
+"""Building the application, and which stages a change to `args` restarts. No cluster runs."""
+
+import re
+import socket
+from unittest import mock
+
+import pytest
+from ray.serve._private.build_app import build_app
+from ray.serve._private.config import DeploymentConfig
+from ray.serve._private.deploy_utils import get_deploy_args
+from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
+
+from app.cli.commands.run import with_defaults
+from app.config.document import ConfigFile
+from app.config.limits import Limits
+from app.config.settings import Settings, load_settings
+from app.config.shipped import serve_variables
+from app.config.stages import LIVE_ENGINE_KEYS, RESTART_KEYS, Stage
+from app.launch import lifecycle, validation
+from app.main import build
+from app.protocol.errors import ConfigError
+from tests.support import ROOT
+
+ARGS = {"model": "moonshotai/Kimi-K2.6", "worker": "replay"}
+SHORTEST = {"applications": [{"import_path": "app.main:build", "args": ARGS}]}
+
+
+def sent_to_the_controller(args):
+    """Each deployment's config, by the steps of Serve's task that builds a config's application."""
+    application = build_app(build(args), name="kimi", make_deployment_handle=lambda *_: None)
+    with mock.patch("ray.get_runtime_context"):
+        return {
+            deployment.name: DeploymentConfig.from_proto_bytes(
+                get_deploy_args(
+                    deployment.name,
+                    deployment._replica_config,
+                    deployment_config=deployment._deployment_config,
+                    version=f"a digest of {args}",
+                )["deployment_config_proto_bytes"]
+            )
+            for deployment in application.deployments
+        }
+
+
+@pytest.mark.parametrize(
+    ("change", "restarted"),
+    [
+        ({"limits": {"images": 3}}, {"Renderer"}),
+        ({"slow_client_timeout_s": 9}, {"Ingress"}),
+        ({"max_resumes": 1}, {"Ingress", "Parser"}),
+        ({"max_waiting_requests": 1, "stream_interval_ms": 5, "stall_timeout_s": 9}, set()),
+        ({"engine": {"max_num_seqs": 8}}, set(Stage)),
+        ({"model": "moonshotai/Kimi-K2.5"}, set(Stage)),
+    ],
+)
+def test_a_change_restarts_only_the_stages_that_read_it(change, restarted):
+    before, after = sent_to_the_controller(ARGS), sent_to_the_controller(ARGS | change)
+    assert {name for name in before if before[name].version != after[name].version} == restarted
+
+
+def test_a_running_engine_is_sent_the_keys_that_need_no_reload():
+    engine = sent_to_the_controller(ARGS | {"max_waiting_requests": 1})["Engine"]
+    assert engine.user_config["max_waiting_requests"] == 1
+    assert "engine" not in engine.user_config
+
+
+def keys_behind(name):
+    """The fields of the settings that a field or property reads."""
+    read = set()
+
+    class Recording(Settings):
+        def __getattribute__(self, attribute):
+            read.add(attribute)
+            return super().__getattribute__(attribute)
+
+    settings = Recording.model_validate(load_settings(ARGS).model_dump())
+    read.clear()
+    getattr(settings, name, None)
+    return read & Settings.model_fields.keys()
+
+
+@pytest.mark.parametrize("stage", Stage)
+def test_a_stage_is_told_of_every_key_that_its_source_reads(stage):
+    source = "".join(path.read_text() for path in (ROOT / "app" / stage.lower()).rglob("*.py"))
+    read = {key for name in re.findall(r"settings\.(\w+)", source) for key in keys_behind(name)}
+    limits = set(re.findall(r"limits\.(\w+)", source)) & Limits.model_fields.keys()
+    told = RESTART_KEYS[stage]
+    if stage is Stage.ENGINE:  # vLLM uses the name only as a label of its metrics
+        told = told | LIVE_ENGINE_KEYS | {"served_model_name"}
+    assert read and read - {"limits"} <= told
+    assert "limits" in told or {f"limits.{key}" for key in limits} <= told
+
+
+def test_an_engine_argument_without_effect_is_warned_of():
+    with mock.patch("app.main.logger") as logger:
+        build(ARGS | {"engine": {"stream_interval": 4}})
+    assert "args.engine.stream_interval has no effect" in logger.warning.call_args.args[0]
+
+
+def test_run_completes_the_shortest_config_and_keeps_what_a_config_sets():
+    document = with_defaults(ConfigFile("short", SHORTEST)).document
+    assert document["http_options"] == {"host": "127.0.0.1"}
+    assert document["controller_options"]["runtime_env"]["env_vars"].keys() == set(
+        serve_variables()
+    )
+    own = {"runtime_env": {"env_vars": {"RAY_SERVE_HAPROXY_NBTHREAD": "4"}}}
+    document = with_defaults(ConfigFile("own", SHORTEST | {"controller_options": own})).document
+    variables = document["controller_options"]["runtime_env"]["env_vars"]
+    assert variables["RAY_SERVE_HAPROXY_NBTHREAD"] == "4"
+
+
+def test_a_busy_port_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        config = ConfigFile("a", SHORTEST | {"http_options": {"host": "127.0.0.1", "port": port}})
+        with pytest.raises(ConfigError, match=f"port {port} is in use"):
+            validation.require_free_port(config)
+    validation.require_free_port(config)
+
+
+def status(state, message):
+    return ApplicationStatusOverview(state, message, last_deployed_time_s=0, deployments={})
+
+
+def test_a_failure_that_may_pass_is_left_to_serves_retries_and_then_reported():
+    message = "Error:\nTraceback:\n  File x\ntorch.OutOfMemoryError: CUDA out of memory.\n"
+    lifecycle.raise_if_failed(status(ApplicationStatus.DEPLOYING, message))
+    with pytest.raises(ConfigError, match=r"OutOfMemoryError: CUDA out of memory\.$"):
+        lifecycle.raise_if_failed(status(ApplicationStatus.DEPLOY_FAILED, message))
+
+
+def test_a_config_error_is_reported_at_once_with_all_its_lines():
+    message = "Traceback:\n  File x\napp.protocol.errors.ConfigError: no driver\n- no compiler\n"
+    with pytest.raises(ConfigError, match=r"^no driver\n- no compiler$"):
+        lifecycle.raise_if_failed(status(ApplicationStatus.DEPLOYING, message))
