@@ -9,7 +9,7 @@ import json
 import resource
 import sys
 
-MAX_MEMORY_BYTES = 1 << 30
+MAX_MEMORY_BYTES = 512 << 20
 
 
 def print_pages(data: bytes, max_pages: int, max_chars: int) -> None:

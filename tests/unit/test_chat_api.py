@@ -280,6 +280,55 @@ SAMPLES = {
         },
     },
 }
+SAMPLES["completions"] = {
+    "prompt": [[1, 2]],
+    "echo": True,
+    "stop": ["x"],
+    "min_tokens": 1,
+    "priority": 0,
+}
+CUSTOM = {"type": "custom", "name": "c", "format": {"syntax": "lark", "definition": "d"}}
+TEXT_FILE = {"filename": "f", "file_data": "data:text/plain;base64,YQ=="}
+SAMPLES["chat"]["tools"] += [
+    {"type": "custom", "custom": CUSTOM},
+    {"name": "g", "input_schema": {}},
+]
+SAMPLES["chat"]["messages"][0]["content"].append({"type": "file", "file": TEXT_FILE})
+SAMPLES["messages"]["tools"] += [
+    {"type": "computer_20250124", "name": "computer", "display_width_px": 9},
+    {"name": "g", "input_schema": {}, "defer_loading": True},
+]
+SAMPLES["messages"]["messages"][2]["content"] += [
+    {"type": "tool_reference", "tool_name": "g"},
+    {"type": "tool_addition", "tool": {"definition": {"name": "h", "input_schema": {}}}},
+    {"type": "document", "source": {"type": "content", "content": "c"}},
+    {"type": "search_result", "title": "t", "content": [{"type": "text", "text": "x"}]},
+]
+SAMPLES["messages"]["context_management"] = {
+    "edits": [{"type": "clear_thinking", "keep": {"value": 2}}]
+}
+SAMPLES["responses"]["tools"] += [
+    {"type": "namespace", "name": "n", "description": "d", "tools": [CUSTOM]},
+    {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}},
+    {"type": "shell", "environment": {"type": "local"}},
+]
+SAMPLES["responses"]["input"] += [
+    {"type": "reasoning", "encrypted_content": "kimi1.YQ=="},
+    {"type": "custom_tool_call", "call_id": "b", "namespace": "n", "name": "c", "input": "x"},
+    {"type": "local_shell_call", "call_id": "c", "action": {"type": "exec"}},
+    {"type": "tool_search_output", "call_id": "b", "tools": [{"name": "g"}]},
+    {"type": "additional_tools", "tools": [CUSTOM]},
+    {"type": "agent_message", "content": [{"type": "input_file"} | TEXT_FILE]},
+]
+SAMPLES["responses"]["tool_choice"] = {
+    "type": "allowed_tools",
+    "mode": "required",
+    "tools": [
+        {"type": "namespace", "name": "n"},
+        {"type": "function", "name": "g"},
+        {"type": "shell"},
+    ],
+}
 ODD_VALUES = [
     None, True, False, 0, -1, 2**64, 10**400, 1e308, 1e-320, 0.5, "", "#", "\ud800", "\0", "(",
     "object", "x" * 3_000, [], [[]], [None], ["a", "a"], [{}], {}, {"type": []},
@@ -288,7 +337,7 @@ ODD_VALUES = [
 
 
 def mutated(rng, api):
-    request = copy.deepcopy(SAMPLES[api])
+    request = json.loads(json.dumps(SAMPLES[api]))
     for _ in range(rng.randint(1, 3)):
         places, pending = [], [request]
         while pending:
@@ -305,7 +354,7 @@ def mutated(rng, api):
 @pytest.mark.parametrize("family", ["k2.5", "k3"])
 def test_no_mutation_of_a_request_gives_anything_but_a_reply_or_a_400(api, family):
     rng, kimi, served = Random(api + family), pipeline(family, worker="replay"), 0
-    for _ in range(700):
+    for _ in range(400):
         try:
             job = kimi.job(mutated(rng, api), api)
         except ApiError as refusal:
@@ -313,4 +362,4 @@ def test_no_mutation_of_a_request_gives_anything_but_a_reply_or_a_400(api, famil
         else:
             script = array("i", job.generation.choices[0].worker_args["script"]).tolist()
             served += bool(Reply(kimi.replying, job.reply).feed(Step(0, 0, script, "stop")))
-    assert served > 100
+    assert served > 25

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 from app.api import body, content, tools
 from app.api.responses.reasoning import unpack_reasoning
 from app.protocol.adaptations import Adaptation, Adaptations
-from app.protocol.conversation import Json, Message, ToolCall, ToolKind
-from app.protocol.errors import invalid
+from app.protocol.conversation import Json, Message, Tool, ToolCall, ToolKind
+from app.protocol.errors import ApiError, invalid
 
 # For each kind of tool, the type of a call's item and the field that holds its arguments.
 CALL_ITEMS = {
@@ -33,6 +33,8 @@ def read_item(value: object, where: str, adaptations: Adaptations) -> list[Messa
     kind = str(item.get("type") or ("item_reference" if is_reference else "message"))
     if kind == "message":
         return _message(item, where, adaptations)
+    if kind == "agent_message":  # Codex's, from one of its agents to another
+        return content.read_user_content(item.get("content") or "", f"{where}.content", adaptations)
     if kind == "reasoning":
         return [Message("assistant", reasoning=_reasoning(item, where, adaptations))]
     if kind in _CALL_KINDS:
@@ -108,10 +110,13 @@ def _result(kind: str, item: Json, where: str, adaptations: Adaptations) -> Mess
 
 
 def _search_result(item: Json, where: str, adaptations: Adaptations) -> Message:
-    declarations = [
-        {"type": "function"} | t for t in tools.list_of_tools(item.get("tools"), f"{where}.tools")
-    ]
-    found = tools.read_tools(declarations, f"{where}.tools", adaptations)
+    found: list[Tool] = []
+    for index, tool in enumerate(tools.list_of_tools(item.get("tools"), f"{where}.tools")):
+        try:
+            here = f"{where}.tools[{index}]"
+            found += tools.read_tool({"type": "function"} | tool, here, adaptations)
+        except ApiError:  # a search can find anything, and its result stays in the history
+            adaptations.record(Adaptation.ITEM_SKIPPED)
     text = "".join(content.availability_text(tool.name) for tool in found) or "No tool was found."
     return Message("tool", [text], call_id=_call_id(item), loads=list(found))
 

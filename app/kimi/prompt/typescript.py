@@ -37,10 +37,12 @@ def declare_in_typescript(declarations: list[Json]) -> str:
 
 
 class _Function:
+    """Declares one function, with the interfaces that its schema defines."""
+
     def __init__(self) -> None:
         self._known: set[str] = set()
         self._interfaces: dict[str, str] = {}
-        self._defining = 0
+        self._defining = 0  # how many `$defs` tables enclose the current schema
         self._refers_to_root = False
 
     def declare(self, function: Json) -> str:
@@ -85,7 +87,9 @@ class _Function:
             return self._object(schema, indent)
         if kind == "array":
             return self._array(schema.get("items") or {}, indent)
-        return "number" if kind == "integer" else "" + kind
+        if not isinstance(kind, str):
+            raise Inexpressible
+        return "number" if kind == "integer" else kind
 
     def _reference(self, reference: str) -> str:
         if reference == "#":
