@@ -1,1 +1,1 @@
-"""The HTTP APIs. Each is a reader into `Request` and a writer from events."""
+"""The HTTP APIs. Each has a reader, which makes a `Request`, and a writer for events."""

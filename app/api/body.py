@@ -46,7 +46,7 @@ Object = Annotated[Json, Tag("<dict>")]
 Objects = Annotated[list[Json], Tag("<list>")]
 
 
-class Model(BaseModel):
+class RequestModel(BaseModel):
     """Null means absent. Strings are never taken for numbers or booleans."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)

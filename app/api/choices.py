@@ -5,7 +5,7 @@ from abc import abstractmethod
 
 from msgspec.json import encode
 
-from app.api.writer import Writer
+from app.api.writer import ReplyWriter
 from app.protocol.conversation import Json
 from app.protocol.errors import ApiError
 from app.protocol.events import Finish, Logprob, Usage
@@ -14,7 +14,7 @@ from app.protocol.reply_spec import ReplySpec
 LOGPROBS_PER_CHUNK = 16  # keeps an SSE line short
 
 
-class ChoicesWriter(Writer):
+class ChoicesWriter(ReplyWriter):
     def __init__(self, spec: ReplySpec, usage: Usage, id_prefix: str, object_type: str) -> None:
         super().__init__(spec, usage)
         self._head = {

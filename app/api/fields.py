@@ -4,7 +4,17 @@ from typing import Annotated
 
 from pydantic import Field, Tag
 
-from app.api.body import BY_JSON_TYPE, WHOLE, Count, Int64, Model, Natural, Null, Text, TokenId
+from app.api.body import (
+    BY_JSON_TYPE,
+    WHOLE,
+    Count,
+    Int64,
+    Natural,
+    Null,
+    RequestModel,
+    Text,
+    TokenId,
+)
 from app.api.reading import NeutralValues, Reading
 from app.protocol.conversation import Conversation, Request, Sampling
 from app.protocol.errors import invalid
@@ -27,15 +37,15 @@ UNSUPPORTED_VLLM_FIELDS: NeutralValues = {
 }  # fmt: skip
 
 
-class Replay(Model):
+class Replay(RequestModel):
     token_ids: list[TokenId]
 
 
-class StreamOptions(Model):
+class StreamOptions(RequestModel):
     include_usage: bool | None = None
 
 
-class CommonFields(Model):
+class CommonFields(RequestModel):
     """The fields of every API."""
 
     model: str | None = None

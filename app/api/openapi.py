@@ -4,7 +4,7 @@ from functools import cache
 
 from pydantic.json_schema import models_json_schema
 
-from app.api.body import Model
+from app.api.body import RequestModel
 from app.api.registry import APIS, Api
 from app.api.tokens import DetokenizeRequest
 from app.protocol.conversation import Json
@@ -22,7 +22,7 @@ def _list(items: Json) -> Json:
     return {"type": "array", "items": items}
 
 
-def _reference(model: type[Model]) -> Json:
+def _reference(model: type[RequestModel]) -> Json:
     return {"$ref": _SCHEMAS + model.__name__}
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from app.api.anthropic import request as anthropic
 from app.api.anthropic.reply import AnthropicWriter
-from app.api.body import Model
+from app.api.body import RequestModel
 from app.api.chat import request as chat
 from app.api.chat.reply import ChatWriter
 from app.api.completions import request as completions
@@ -13,7 +13,7 @@ from app.api.completions.reply import CompletionsWriter
 from app.api.reading import Reading
 from app.api.responses import request as responses
 from app.api.responses.reply import ResponsesWriter
-from app.api.writer import Writer
+from app.api.writer import ReplyWriter
 from app.protocol.conversation import Json, Request
 
 
@@ -21,9 +21,9 @@ from app.protocol.conversation import Json, Request
 class Api:
     title: str
     path: str  # the route, which takes POST
-    fields: type[Model]
+    fields: type[RequestModel]
     read: Callable[[Json, Reading], Request]
-    writer: type[Writer]
+    writer: type[ReplyWriter]
     history_field: str = ""  # the list that grows with a conversation; empty for a raw prompt
     native_call_ids: bool = False  # whether `functions.NAME:N` is a legal call id
 

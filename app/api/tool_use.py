@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from pydantic import Tag
 
 from app.api import body
-from app.api.body import BY_JSON_TYPE, Model, Null, Object
+from app.api.body import BY_JSON_TYPE, Null, Object, RequestModel
 from app.api.tools import qualified_name, with_function_fields
 from app.protocol.adaptations import Adaptation, Adaptations
 from app.protocol.conversation import Conversation, Json, Message, Tool, ToolChoice, ToolKind
@@ -18,12 +18,12 @@ OpenAiToolChoice = Annotated[
 ]
 
 
-class _AllowedTools(Model):
+class _AllowedTools(RequestModel):
     mode: Literal["auto", "required"] = "auto"
     tools: list[Json]
 
 
-class AnthropicToolChoice(Model):
+class AnthropicToolChoice(RequestModel):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from app.api import body, builtin_tools
-from app.api.body import Model
+from app.api.body import RequestModel
 from app.protocol.adaptations import Adaptation, Adaptations
 from app.protocol.conversation import Json, Tool, ToolKind
 from app.protocol.errors import invalid
@@ -25,27 +25,27 @@ _CLIENT_RUN_KINDS = (
 )
 
 
-class Function(Model):
+class Function(RequestModel):
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
 
 
-class _AnthropicTool(Model):
+class _AnthropicTool(RequestModel):
     name: str = Field(min_length=1)
     description: str | None = None
     input_schema: Json
     strict: bool | None = None
 
 
-class _CustomTool(Model):
+class _CustomTool(RequestModel):
     name: str = Field(min_length=1)
     description: str | None = None
     format: Json | None = None
 
 
-class _Namespace(Model):
+class _Namespace(RequestModel):
     name: str = Field(min_length=1)
     description: str | None = None
     tools: list[Json]

@@ -18,7 +18,7 @@ _ERROR_TYPES = {  # Moonshot's
 }
 
 
-class Writer(ABC):
+class ReplyWriter(ABC):
     """Serializes a turn's events. For a whole reply, every method but `close` returns no bytes."""
 
     def __init__(self, spec: ReplySpec, usage: Usage) -> None:
@@ -65,3 +65,6 @@ def retry_hint(error: ApiError) -> Json:
 
 def named_event(name: str, /, **fields: object) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **fields}))
+
+
+Writer = ReplyWriter

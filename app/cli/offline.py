@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Callable
 
-from app.api.writer import Writer
+from app.api.writer import ReplyWriter
 from app.config.settings import Settings, load_settings
 from app.kimi.families import FAMILIES
 from app.protocol.errors import ApiError, ConfigError
@@ -32,7 +32,7 @@ def answer_each_line(answer: Callable[[bytes], object]) -> int:
             try:
                 result = answer(line)
             except ApiError as error:
-                result = Writer.error_body(error)
+                result = ReplyWriter.error_body(error)
             sys.stdout.buffer.write(json.dumps(result, ensure_ascii=False).encode() + b"\n")
             sys.stdout.buffer.flush()
     return 0

@@ -3,7 +3,7 @@
 from msgspec.json import encode
 
 from app.api.json_object import readable_object
-from app.api.writer import Writer, named_event, retry_hint
+from app.api.writer import ReplyWriter, named_event, retry_hint
 from app.protocol.conversation import Json
 from app.protocol.errors import ApiError, ErrorCode
 from app.protocol.events import Block, Event, Finish, Kind, Usage, fold
@@ -27,7 +27,7 @@ _DELTAS = {
 }
 
 
-class AnthropicWriter(Writer):
+class AnthropicWriter(ReplyWriter):
     def __init__(self, spec: ReplySpec, usage: Usage) -> None:
         super().__init__(spec, usage)
         self._blocks: list[Block] = []

@@ -6,7 +6,7 @@ from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict
 
 from app.api import body, content, tool_use, tools
-from app.api.body import BY_JSON_TYPE, WHOLE, Count, Model, Natural, Objects, Text
+from app.api.body import BY_JSON_TYPE, WHOLE, Count, Natural, Objects, RequestModel, Text
 from app.api.fields import CommonFields
 from app.api.reading import Reading
 from app.api.tool_use import AnthropicToolChoice
@@ -31,22 +31,22 @@ class AnthropicMessage(TypedDict):
     content: Blocks
 
 
-class AnthropicThinking(Model):
+class AnthropicThinking(RequestModel):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Natural | None = None
 
 
-class OutputFormat(Model):
+class OutputFormat(RequestModel):
     type: Literal["json_schema"]
     definition: Json = Field(alias="schema")
 
 
-class OutputConfig(Model):
+class OutputConfig(RequestModel):
     effort: str | None = None
     format: OutputFormat | None = None
 
 
-class ContextManagement(Model):
+class ContextManagement(RequestModel):
     edits: list[Json] | None = None
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from typing_extensions import TypedDict
 
 from app.api import body, content, tools
-from app.api.body import BY_JSON_TYPE, Model, Null, Object, Objects, Text
+from app.api.body import BY_JSON_TYPE, Null, Object, Objects, RequestModel, Text
 from app.protocol.adaptations import Adaptation, Adaptations
 from app.protocol.conversation import Image, Json, Message, Part, Tool, ToolCall
 from app.protocol.errors import invalid
@@ -49,7 +49,7 @@ class ChatMessage(TypedDict):
     function_call: NotRequired[None]
 
 
-class ChatTool(Model):
+class ChatTool(RequestModel):
     type: Literal["function"]
     function: tools.Function
 

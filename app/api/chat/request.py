@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, SkipValidation
 
 from app.api import body, tool_use
-from app.api.body import WHOLE, Count, Model, Natural
+from app.api.body import WHOLE, Count, Natural, RequestModel
 from app.api.chat.messages import ChatMessage, ChatTool, read_message, read_tools
 from app.api.fields import UNSUPPORTED_VLLM_FIELDS, SamplingFields, TopLogprobs
 from app.api.reading import NeutralValues, Reading
@@ -27,27 +27,27 @@ _HINTS: NeutralValues = {"prediction": (), "verbosity": ("medium",)}
 _OPENAI_EFFORTS = (None, "none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
-class ChatThinking(Model):
+class ChatThinking(RequestModel):
     type: Literal["enabled", "disabled", "adaptive"] | None = None
     effort: str | None = None
     keep: str | None = None
     budget_tokens: Natural | None = None
 
 
-class TemplateSwitches(Model, extra="allow"):
+class TemplateSwitches(RequestModel, extra="allow"):
     thinking: bool | None = None
     enable_thinking: bool | None = None
     preserve_thinking: bool | None = None
     thinking_effort: str | None = None
 
 
-class NamedSchema(Model):
+class NamedSchema(RequestModel):
     name: str = Field(min_length=1)
     definition: Json = Field(alias="schema")
     strict: bool | None = None
 
 
-class ResponseFormat(Model):
+class ResponseFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 

@@ -5,14 +5,14 @@ from msgspec.json import decode, encode
 
 from app.api.responses import output
 from app.api.responses.output import OutputItem, StreamEvent
-from app.api.writer import Writer, named_event
+from app.api.writer import ReplyWriter, named_event
 from app.protocol.conversation import Json, ToolKind
 from app.protocol.errors import ApiError
 from app.protocol.events import Event, Finish, Kind, Usage
 from app.protocol.reply_spec import ReplySpec
 
 
-class ResponsesWriter(Writer):
+class ResponsesWriter(ReplyWriter):
     def __init__(self, spec: ReplySpec, usage: Usage) -> None:
         super().__init__(spec, usage)
         self._echo = decode(spec.options["echo"], type=dict[str, Raw])  # the request's own fields

@@ -7,7 +7,7 @@ from msgspec.json import encode
 from pydantic import Field, SkipValidation
 
 from app.api import body, content, tool_use, tools
-from app.api.body import Count, Model
+from app.api.body import Count, RequestModel
 from app.api.fields import CommonFields
 from app.api.reading import Reading
 from app.api.responses.items import add_message, read_item
@@ -30,20 +30,20 @@ _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
 _ECHOED = ("instructions", "metadata", "reasoning", "temperature", "top_p")
 
 
-class Reasoning(Model):
+class Reasoning(RequestModel):
     effort: str | None = None
     summary: str | None = None
     generate_summary: str | None = None
     context: str | None = None
 
 
-class TextFormat(Model):
+class TextFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema"]
     definition: Json | None = Field(None, alias="schema")
     strict: bool | None = None
 
 
-class TextOptions(Model):
+class TextOptions(RequestModel):
     format: TextFormat | None = None
 
 

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    class Line(body.Model):
+    class Line(body.RequestModel):
         request: Json
         token_ids: list[body.TokenId]
 
