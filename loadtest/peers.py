@@ -6,8 +6,8 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from app.config.settings import load_settings
+from app.engine.vllm.arguments import plain_arguments
 from app.standin import SCRIPT_VARIABLE, WORKER_VARIABLE
-from app.standin.engine_args import standin_engine_args
 from loadtest.scripts import Script
 from loadtest.servers import BIN, Server
 from loadtest.turns import Json
@@ -20,10 +20,8 @@ _FILES = [
     "tool_declaration_ts.py",
 ]
 _FRONT_END_FLAGS = {
-    "served_model_name": "kimi",
     "host": "127.0.0.1",
     "trust_remote_code": True,
-    "enable_prefix_caching": True,
     "enable_prompt_tokens_details": True,
     "enable_auto_tool_choice": True,
     "tool_call_parser": "kimi_k2",
@@ -71,8 +69,7 @@ class Peer(Server):
         self.environment[SCRIPT_VARIABLE] = str(path)
 
     def start(self, config: Json, model: Path, **more_flags: object) -> None:
-        settings = load_settings(config["applications"][0]["args"])
-        engine = standin_engine_args(settings, dict(settings.engine))
+        engine = plain_arguments(load_settings(config["applications"][0]["args"]))
         for key in ("model", "skip_tokenizer_init"):  # its front end needs the real tokenizer
             engine.pop(key, None)
         flags = engine | _FRONT_END_FLAGS | {"port": self.port} | more_flags
