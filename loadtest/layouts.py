@@ -58,15 +58,15 @@ def worker_lag_s(server: Server) -> float:
 # The front end of `vllm serve` tokenizes every prompt whole, which takes half a second of CPU for
 # a typical one. Its speed is limited so that this does not hold the modelled GPUs back.
 LAYOUTS = {
-    KIMI: Layout("kimi.yaml", "kimi", agents=(16, 40, 48, 56, 64, 72, 80, 96)),
+    KIMI: Layout("kimi.yaml", "kimi", agents=(16, 40, 48, 56, 64, 72, 80)),
     FIRST_RELEASE: Layout(
         "tensor parallelism alone",
         "kimi",
-        agents=(4, 6, 8, 10, 12, 16),
+        agents=(6, 8, 10, 12, 16),
         args={"engine": {"decode_context_parallel_size": 1}, "admit_by_conversation": False},
         window_factor=1.5,
     ),
-    OFFLOAD: Layout("kimi-offload.yaml", "kimi-offload", agents=(64, 80, 96, 112, 128, 144, 160)),
+    OFFLOAD: Layout("kimi-offload.yaml", "kimi-offload", agents=(64, 80, 88, 96, 112, 128)),
     VLLM_LIGHT: Layout("vllm serve", "kimi", agents=(16,), is_peer=True, max_speed=2.5),
     VLLM_OVERLOADED: Layout("vllm serve", "kimi", agents=(), is_peer=True, max_speed=8),
 }

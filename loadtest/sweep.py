@@ -20,7 +20,9 @@ from loadtest.options import ascending_counts, positive_number
 from loadtest.peers import add_checkpoint_option, text_model_folder
 from loadtest.servers import Server
 from loadtest.swarm import Swarm
-from loadtest.sweep_report import Point, Results, agents_served, draw_chart, report, targets
+from loadtest.sweep_chart import draw_chart
+from loadtest.sweep_report import Point, Results, agents_served, point_row, report, targets
+from loadtest.tables import format_row
 from loadtest.traces import BUILT_IN, TraceError, load_traces
 from loadtest.turn_log import summarize
 
@@ -56,7 +58,7 @@ class Run:
         end = time.time()
         used = CpuTime.of(self.swarm, *self.servers) - cpu
         records = self.swarm.turns.read()
-        point = Point(
+        return Point(
             summarize(records, agents=self.swarm.agents, start=start, end=end, speed=self.speed),
             speed=self.speed,
             window_s=self.window_s,
@@ -65,8 +67,6 @@ class Run:
             worker_lag=(sum(map(worker_lag_s, self.servers)) - lag_s) / (end - start),
             faults=sorted({r.fault for r in records if r.fault and start <= r.ended < end}),
         )
-        print(point, file=sys.stderr, flush=True)
-        return point
 
 
 class Sweep:
@@ -111,6 +111,7 @@ class Sweep:
 
     def _save(self, name: str, point: Point) -> None:
         self.results.setdefault(name, []).append(point)
+        print(format_row(point_row(name, point)), file=sys.stderr, flush=True)
         if self._options.json:
             self._options.json.write_bytes(msgspec.json.format(msgspec.json.encode(self.results)))
 

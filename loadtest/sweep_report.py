@@ -1,9 +1,7 @@
-"""The sweep's tables, targets and chart."""
+"""The sweep's tables and targets."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from loadtest.layouts import (
     FIRST_RELEASE,
@@ -15,7 +13,7 @@ from loadtest.layouts import (
     VLLM_OVERLOADED,
 )
 from loadtest.tables import Limit, Target, print_table, print_targets
-from loadtest.turn_log import FIRST_TOKEN_LIMIT_S, Service
+from loadtest.turn_log import Service
 
 MODELLED = f"Modelled for one node of 8 {HARDWARE} GPUs, not measured on GPUs"
 _SATURATED, _MAX_WORKER_LAG = 0.9, 0.05
@@ -54,7 +52,7 @@ def targets(results: Results) -> Iterator[Target]:
     if baseline := agents_served(results.get(FIRST_RELEASE, [])):
         for name, factor in ((KIMI, 5), (OFFLOAD, 10)):
             if name in results:
-                title = f"agents served by {_label(name)}, relative to {_label(FIRST_RELEASE)}"
+                title = f"agents served by {label_of(name)}, relative to {label_of(FIRST_RELEASE)}"
                 yield Target(title, agents_served(results[name]) / baseline, Limit.MIN, factor)
     agents = 2 * agents_served(results.get(KIMI, []))
     if ours := at(KIMI, agents):
@@ -73,16 +71,16 @@ def targets(results: Results) -> Iterator[Target]:
 
 
 def report(results: Results) -> None:
-    if _is_modelled(results):
+    if is_modelled(results):
         print(f"\n{MODELLED}.")
     headings = ["Server", "Agents", "Served", "Turns per minute", "Hit rate"]
     headings += ["First token p50, s", "p90, s", "Agents left out", "Waits over 10 s"]
     headings += ["Failed turns", "CPU: machine, busiest process, worker's lag"]
-    print_table(headings, (_row(name, p) for name, points in results.items() for p in points))
+    print_table(headings, (point_row(name, p) for name, points in results.items() for p in points))
     print_table(
         ["Server", "Agents served"],
         (
-            [_label(name), ("at least " * points[-1].service.served) + str(agents_served(points))]
+            [label_of(name), ("at least " * points[-1].service.served) + str(agents_served(points))]
             for name, points in results.items()
             if points and name not in (VLLM_LIGHT, VLLM_OVERLOADED)
         ),
@@ -92,7 +90,7 @@ def report(results: Results) -> None:
         print("\nA CPU-bound point shows this machine's limit, not the server's. Lower --speed.")
 
 
-def _row(name: str, point: Point) -> list[object]:
+def point_row(name: str, point: Point) -> list[object]:
     service = point.service
     waits = (
         f"{service.long_waits}: median {service.long_wait_p50_s:.0f} s, longest "
@@ -101,7 +99,7 @@ def _row(name: str, point: Point) -> list[object]:
     shares = (point.machine_cpu, max(point.process_cpu.values(), default=0), point.worker_lag)
     cpu = ", ".join(f"{share:.0%}" for share in shares)
     return [
-        _label(name),
+        label_of(name),
         service.agents,
         "yes" if service.served else "no",
         service.turns_per_minute,
@@ -115,46 +113,9 @@ def _row(name: str, point: Point) -> list[object]:
     ]
 
 
-def _label(name: str) -> str:
+def label_of(name: str) -> str:
     return LAYOUTS[name].label if name in LAYOUTS else name
 
 
-def _is_modelled(results: Results) -> bool:
+def is_modelled(results: Results) -> bool:
     return bool(results.keys() & LAYOUTS.keys())
-
-
-def draw_chart(results: Results, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    series: dict[str, list[Point]] = defaultdict(list)
-    for name, points in results.items():
-        series[_label(name)] += points
-    figure = Figure(figsize=(12, 4), layout="constrained")
-    latency, turns, left_out = figure.subplots(1, 3, sharex=True)
-    panels = (
-        (latency, "first_token_p90_s", "Time to first token, p90 (s)"),
-        (turns, "turns_per_minute", "Turns per minute"),
-        (left_out, "agents_left_out", f"Agents waiting over {FIRST_TOKEN_LIMIT_S} s"),
-    )
-    for axes, figure_name, title in panels:
-        for index, (label, points) in enumerate(series.items()):
-            agents = [point.service.agents for point in points]
-            values = [getattr(point.service, figure_name) for point in points]
-            colour, is_peer = f"C{index}", label == _label(VLLM_LIGHT)
-            # The peer has only two points, and a line would suggest what lies between them.
-            axes.plot(agents, values, "s" if is_peer else "o-", color=colour, label=label)
-            for point, x, y in zip(points, agents, values, strict=True):
-                if not point.service.served:
-                    axes.plot(x, y, "s" if is_peer else "o", color=colour, markerfacecolor="white")
-                if point.cpu_bound:
-                    axes.annotate(" CPU-bound", (x, y), fontsize=7, color=colour)
-        axes.set(title=title, xlabel="Coding agents")
-        axes.grid(alpha=0.25)
-    latency.set_yscale("log")
-    latency.yaxis.set_major_formatter("{x:g}")
-    latency.axhline(FIRST_TOKEN_LIMIT_S, color="grey", linestyle="--", linewidth=1)
-    latency.set_xlim(left=0)
-    left_out.legend(loc="upper left")
-    note = "Hollow markers: not all of those agents are served."
-    figure.suptitle(f"{MODELLED}. {note}" if _is_modelled(results) else note, fontsize=11)
-    figure.savefig(path, dpi=110)

@@ -24,8 +24,12 @@ class Target:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Prints nothing if there are no rows."""
-    if lines := [f"| {' | '.join(map(_cell, row))} |" for row in rows]:
+    if lines := list(map(format_row, rows)):
         print(f"\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}", *lines, sep="\n")
+
+
+def format_row(row: Sequence[object]) -> str:
+    return f"| {' | '.join(map(_cell, row))} |"
 
 
 def print_targets(targets: Iterable[Target]) -> None:

@@ -10,7 +10,8 @@ import PIL.Image
 
 from loadtest.layouts import FIRST_RELEASE, KIMI, OFFLOAD, VLLM_LIGHT, VLLM_OVERLOADED
 from loadtest.servers import BIN
-from loadtest.sweep_report import Point, draw_chart, report, targets
+from loadtest.sweep_chart import draw_chart
+from loadtest.sweep_report import Point, report, targets
 from loadtest.turn_log import TurnLog, TurnRecord, summarize
 from tests.support import ROOT
 

@@ -1,0 +1,45 @@
+"""The sweep's chart of agents against latency and throughput."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from loadtest.layouts import VLLM_LIGHT
+from loadtest.sweep_report import MODELLED, Point, Results, is_modelled, label_of
+from loadtest.turn_log import FIRST_TOKEN_LIMIT_S
+
+
+def draw_chart(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    series: dict[str, list[Point]] = defaultdict(list)
+    for name, points in results.items():
+        series[label_of(name)] += points
+    figure = Figure(figsize=(12, 4), layout="constrained")
+    latency, turns, left_out = figure.subplots(1, 3, sharex=True)
+    panels = (
+        (latency, "first_token_p90_s", "Time to first token, p90 (s)"),
+        (turns, "turns_per_minute", "Turns per minute"),
+        (left_out, "agents_left_out", f"Agents waiting over {FIRST_TOKEN_LIMIT_S} s"),
+    )
+    for axes, figure_name, title in panels:
+        for index, (label, points) in enumerate(series.items()):
+            agents = [point.service.agents for point in points]
+            values = [getattr(point.service, figure_name) for point in points]
+            colour, is_peer = f"C{index}", label == label_of(VLLM_LIGHT)
+            # The peer has only two points, and a line would suggest what lies between them.
+            axes.plot(agents, values, "s" if is_peer else "o-", color=colour, label=label)
+            for point, x, y in zip(points, agents, values, strict=True):
+                if not point.service.served:
+                    axes.plot(x, y, "s" if is_peer else "o", color=colour, markerfacecolor="white")
+                if point.cpu_bound:
+                    axes.annotate(" CPU-bound", (x, y), fontsize=7, color=colour)
+        axes.set(title=title, xlabel="Coding agents")
+        axes.grid(alpha=0.25)
+    latency.set_yscale("log")
+    latency.yaxis.set_major_formatter("{x:g}")
+    latency.axhline(FIRST_TOKEN_LIMIT_S, color="grey", linestyle="--", linewidth=1)
+    latency.set_xlim(left=0)
+    left_out.legend(loc="upper left")
+    note = "Hollow markers: not all of those agents are served."
+    figure.suptitle(f"{MODELLED}. {note}" if is_modelled(results) else note, fontsize=11)
+    figure.savefig(path, dpi=110)
