@@ -81,4 +81,5 @@ def _estimates(settings: Settings, layout: Layout, arguments: argparse.Namespace
             f"Speed:    about {tokens / time.prefill_seconds(tokens):,.0f} tokens/s of prefill and "
             f"{1 / time.decode_seconds(1, tokens):.0f} of decode, for one such agent alone"
         )
-    yield "These figures are modelled from published runs, not measured."
+    yield "These figures are modelled, not measured. They count agents by the cache alone; with a"
+    yield "large cache, the GPUs' speed is the limit first (see docs/sizing.md)."
