@@ -5,6 +5,7 @@ python -m loadtest.sweep --host URL --agents 16,32,64     a server that is alrea
 """
 
 import argparse
+import math
 import sys
 import tempfile
 import time
@@ -18,7 +19,7 @@ from loadtest.cpu import CpuTime
 from loadtest.layouts import KIMI, LAYOUTS, VLLM_OVERLOADED, worker_lag_s
 from loadtest.options import ascending_counts, positive_number
 from loadtest.peers import add_checkpoint_option, text_model_folder
-from loadtest.servers import Server
+from loadtest.servers import Server, wait_for
 from loadtest.swarm import Swarm
 from loadtest.sweep_chart import draw_chart
 from loadtest.sweep_report import Point, Results, agents_served, point_row, report, targets
@@ -30,6 +31,7 @@ from loadtest.turn_log import summarize
 JOIN_INTERVAL_S = 10  # a new agent's whole prompt has to be prefilled, which takes most of this
 RUSH_INTERVAL_S = 2  # for an overload, where the new agents can only queue
 SETTLE_S = 60
+MAX_COLD_TURN_S = 60
 
 
 @dataclass
@@ -48,8 +50,13 @@ class Run:
 
     def wait_for_every_agent(self) -> None:
         """Waits until each agent has had a turn, so that no miss is due to its cold start."""
-        while len({r.agent for r in self.swarm.turns.read() if r.number > 1}) < self.swarm.agents:
-            time.sleep(2)
+
+        def all_started() -> bool:
+            started = {r.agent for r in self.swarm.turns.read() if r.ended < math.inf}
+            return len(started) >= self.swarm.agents
+
+        timeout_s = self.swarm.agents * MAX_COLD_TURN_S / self.speed
+        wait_for(all_started, timeout_s, "every agent's first turn")
 
     def measure(self) -> Point:
         cpu, lag_s = CpuTime.of(self.swarm, *self.servers), sum(map(worker_lag_s, self.servers))

@@ -49,6 +49,9 @@ def targets(results: Results) -> Iterator[Target]:
     def at(name: str, agents: int) -> Service | None:
         return next((p.service for p in results.get(name, []) if p.service.agents == agents), None)
 
+    for name in results.keys() - {VLLM_OVERLOADED}:
+        if not agents_served(results[name]):  # the ratios that need it cannot be checked
+            yield Target(f"agents served by {label_of(name)}", 0, Limit.MIN, 1)
     if baseline := agents_served(results.get(FIRST_RELEASE, [])):
         for name, factor in ((KIMI, 5), (OFFLOAD, 10)):
             if name in results:

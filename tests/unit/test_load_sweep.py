@@ -69,6 +69,13 @@ def test_each_target_is_computed_and_can_be_missed():
     assert checked == [(6, True), (8, False), (0.75, False), (0.96, True), (10, True), (1, True)]
 
 
+def test_a_layout_that_serves_nobody_is_a_missed_target():
+    results = RESULTS | {FIRST_RELEASE: [point(6, 7, p90=40)]}
+    assert "agents served by tensor parallelism alone" in [
+        target.name for target in targets(results) if not target.met
+    ]
+
+
 def test_the_report_says_what_is_modelled_and_which_point_is_cpu_bound(capsys, tmp_path):
     report(RESULTS)
     printed = capsys.readouterr().out
