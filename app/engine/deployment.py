@@ -27,7 +27,7 @@ class Engine(EngineService):
             await self._client.start()
         super().__init__(settings, self._client)
         self._client.on_step = self.step_done
-        process.collect_garbage_less_often()
+        process.prepare_replica()
         logger.info(
             "The model is ready, with %d tokens of KV cache.", self._client.info.cache_tokens
         )

@@ -13,4 +13,4 @@ class Parser(ParserService):
         super().__init__(settings, ServeDeployment(engine))
         await self.listen(node_address())
         tracing.start_exporter()
-        process.collect_garbage_less_often()
+        process.prepare_replica()

@@ -85,7 +85,7 @@ def k3(launcher):
         "max_num_seqs": 4,
         "max_num_batched_tokens": 32,
         "max_model_len": 30_000,
-        "num_gpu_blocks_override": 2_048,
+        "num_gpu_blocks_override": 512,
     }
     config = edited_config(
         (DATA / "release-0.1.0" / "replay.yaml").read_text(),

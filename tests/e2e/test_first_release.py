@@ -70,7 +70,8 @@ def test_the_settings_and_import_paths_remain():
 
 
 @pytest.mark.parametrize(("command", "line", "printed"), PROMISED["commands"])
-def test_a_command_takes_its_flags(command, line, printed):
+def test_a_command_takes_its_flags(command, line, printed, monkeypatch):
+    monkeypatch.setenv("KIMI_TOKENIZER", tokenizer_for("k2.6"))
     arguments = command.format(tokenizer=tokenizer_for("k2.6"), release=RELEASE).split()
     run = subprocess.run(
         [BIN / "kimi-serve", *arguments], input=json.dumps(line), capture_output=True, text=True

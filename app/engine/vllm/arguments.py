@@ -9,8 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from app.config.model import OUR_KEY
 from app.config.settings import Settings, unknown_key
 from app.protocol.errors import ConfigError
-from app.standin import WORKER_VARIABLE
-from app.standin.seam import standin_engine_args
+from app.standin.seam import standin_engine_args, worker_environment
 from app.util.quiet import quiet_warnings
 
 if TYPE_CHECKING:
@@ -90,8 +89,8 @@ def engine_config(settings: Settings) -> "VllmConfig":
     )
     config.scheduler_config.scheduler_cls = f"app.engine.vllm.scheduler.{scheduler}"
     parallel = config.parallel_config
-    if settings.worker != "gpu" and parallel.ray_runtime_env:  # its actors choose a platform too
-        parallel.ray_runtime_env.setdefault("env_vars", {})[WORKER_VARIABLE] = settings.worker
+    if parallel.ray_runtime_env and (variables := worker_environment(settings)):
+        parallel.ray_runtime_env.setdefault("env_vars", {}).update(variables)
     return config
 
 
