@@ -19,6 +19,11 @@ HOST_GIB = 30
 DRAFTS = 3
 
 
+def on_h200(**args):
+    replay = {"worker": "replay", "replay_hardware": "H200", "tokenizer": tokenizer_for("k2.6")}
+    return shipped_config("kimi-offload", **replay, **args)
+
+
 @pytest.fixture(scope="session")
 def fault_file(tmp_path_factory):
     return tmp_path_factory.mktemp("offload") / "fault"
@@ -27,12 +32,8 @@ def fault_file(tmp_path_factory):
 @pytest.fixture
 def modelled(launcher, fault_file):
     """The GPU cache is tiny. A request that runs alone gets no drafts, and so is the control."""
-    config = shipped_config(
-        "kimi-offload",
-        worker="replay",
-        replay_hardware="H200",
+    config = on_h200(
         replay_speed=3,
-        tokenizer=tokenizer_for("k2.6"),
         resume_wait_s=400,
         engine={
             "max_model_len": 16_384,
@@ -204,14 +205,7 @@ def test_a_misplaced_block_kills_the_core_and_drafted_calls_resume(modelled, fau
 
 @pytest.mark.soak
 def test_fused_steps_change_no_reply(launcher):
-    config = shipped_config(
-        "kimi-offload",
-        worker="replay",
-        replay_hardware="H200",
-        replay_speed=12,
-        tokenizer=tokenizer_for("k2.6"),
-    )
-    server = launcher.fresh().start(config)
+    server = launcher.fresh().start(on_h200(replay_speed=12))
     assert_directed_turns(server)
     cases = draft_cases()
     with ThreadPoolExecutor(len(cases)) as pool:
