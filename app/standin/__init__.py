@@ -6,6 +6,8 @@ benchmark that starts `vllm serve`, has set `WORKER_VARIABLE`.
 
 import os
 
+from app.util.quiet import quiet_warnings
+
 WORKER_VARIABLE = "KIMI_SERVE_CPU_WORKER"
 # A JSON file of token ids, played for requests that bring no script, as under `vllm serve`.
 SCRIPT_VARIABLE = "KIMI_SERVE_REPLAY_SCRIPT"
@@ -15,5 +17,7 @@ WORKERS = {"cpu": "app.standin.model.SmallModelWorker", "replay": "app.standin.r
 
 
 def platform_plugin() -> str | None:
-    is_on = os.environ.get(WORKER_VARIABLE) in WORKERS
-    return "app.standin.platform.CpuPlatform" if is_on else None
+    if os.environ.get(WORKER_VARIABLE) not in WORKERS:
+        return None
+    quiet_warnings()
+    return "app.standin.platform.CpuPlatform"
