@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.utils.torch_utils import get_kv_cache_torch_dtype
 
 
@@ -43,15 +43,17 @@ def _offloaded_bytes_per_token(config: VllmConfig) -> int:
     if draft and draft.model != config.model_config.model:  # ngram names the model itself
         models.append(draft)
     dtype = get_kv_cache_torch_dtype(config.cache_config.cache_dtype, config.model_config.dtype)
-    values_per_rank = sum(
-        _attention_layers(model)
-        * model.get_num_kv_heads(parallel)
-        * model.get_head_size()
-        * (1 if model.use_mla else 2)  # MLA keeps one latent vector for the key and the value
-        for model in models
-    )
+    values_per_rank = sum(_attention_layers(m) * _values_per_layer(m, parallel) for m in models)
     copies = parallel.tensor_parallel_size // parallel.decode_context_parallel_size
     return values_per_rank * dtype.itemsize * (1 if _ranks_share_one_copy(config) else copies)
+
+
+def _values_per_layer(model: ModelConfig, parallel: ParallelConfig) -> int:
+    """Per token and rank. vLLM's `use_mla` is false for some draft models that do use MLA."""
+    shape = model.hf_text_config
+    if latent := getattr(shape, "kv_lora_rank", None):
+        return latent + shape.qk_rope_head_dim
+    return 2 * model.get_num_kv_heads(parallel) * model.get_head_size()
 
 
 def _attention_layers(model: ModelConfig) -> int:
