@@ -46,6 +46,8 @@ def build(gpu, args):
     from vllm.platforms import current_platform
     from vllm.v1.attention import selector
 
+    from app.engine.vllm.cache_size import cache_size
+
     node.gpu = gpu
     type(current_platform).get_device_capability.cache_clear()
     selector._cached_get_attn_backend.cache_clear()
@@ -59,7 +61,9 @@ def build(gpu, args):
             use_mla=model.use_mla,
             num_heads=model.get_num_attention_heads(config.parallel_config),
         )
+    cache.kv_cache_size_tokens = 1  # the engine core would report it
     return {
+        "offload_tokens": cache_size(config).offload_tokens,
         "platform": current_platform.device_name,
         "capability": list(current_platform.get_device_capability()),
         "attention": backend.get_name(),

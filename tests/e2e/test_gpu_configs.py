@@ -20,6 +20,13 @@ GPUS = {
     "kimi-nvfp4": "B200",
     "kimi-k3": "B300",
 }
+_OFFLOAD = {"kv_offloading_size": 1000}
+OFFLOADS = {
+    "draft": ("kimi-offload", {}),
+    "eight copies": ("kimi", _OFFLOAD | {"decode_context_parallel_size": 1}),
+    "pipeline": ("kimi-k2-instruct", _OFFLOAD),
+    "hybrid": ("kimi-k3", _OFFLOAD),
+}
 MLA = {
     "vocab_size": 163_840, "hidden_size": 7_168, "num_attention_heads": 64,
     "num_key_value_heads": 64, "q_lora_rank": 1_536, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
@@ -65,6 +72,7 @@ def checkpoint(folder, config):
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cuda")
     cases = {name: (name, gpu, {}) for name, gpu in GPUS.items()}
+    cases |= {case: (name, GPUS[name], engine) for case, (name, engine) in OFFLOADS.items()}
     cases["wrong GPU"] = ("kimi-nvfp4", "H200", {})
     cases["prefill context"] = (
         "kimi-k2-instruct",
@@ -116,6 +124,14 @@ def test_offload_recomputes_a_failed_load_and_drafts_three_tokens(built):
     facts = built["kimi-offload"]
     assert facts["offload"] == ["OffloadingConnector", "recompute"]
     assert (facts["drafts"], facts["attention"]) == (3, "FLASH_ATTN_MLA")
+
+
+@pytest.mark.parametrize("case", OFFLOADS)
+def test_the_engine_and_check_agree_on_the_size_of_the_offload_tier(case, built):
+    name, engine = OFFLOADS[case]
+    settings = load_config(name).settings
+    layout = Layout.of(settings.family, settings.model, settings.engine | engine)
+    assert built[case].get("offload_tokens") == layout.host_cache_tokens > 0, built[case]
 
 
 def test_the_blackwell_config_is_refused_on_hopper(built):
