@@ -15,6 +15,7 @@ from app.protocol.messages import Affinity, EngineRequest
 FILL = 0.9  # new conversations fill the cache this far; the rest is for live ones to grow into
 HOLD_AFTER_CALL_S = 120.0  # how long a place is kept for the next turn
 HOLD_AFTER_ANSWER_S = 70.0
+HOLD_AFTER_FIRST_CALL_S = 30.0  # shorter, since a first turn may be a one-shot extraction
 RETURN_WITHIN_S = 240.0  # a conversation whose place expired this recently need not queue again
 RESERVE_AFTER_S = 30.0  # after waiting this long, a request is passed only by small ones
 # When the queue has not moved for this long, a conversation gives up its place. Each such swap
@@ -124,11 +125,11 @@ class Ledger:
         """Ends a turn. Its place is kept if another is likely, and nobody has a better claim."""
         keeps_place = ticket.keeps_place and not self._must_yield(ticket, now)
         self._free(ticket)
-        if keeps_place and (called_tool or ticket.continued):
+        if keeps_place and (hold_s := _hold_seconds(ticket, called_tool)):
             if twin := self._idle.get(ticket.turn):
                 self._free(twin)
             ticket.footprint.private_tokens += output_tokens
-            ticket.expires = now + (HOLD_AFTER_CALL_S if called_tool else HOLD_AFTER_ANSWER_S)
+            ticket.expires = now + hold_s
             self._hold(ticket)
             self._idle[ticket.turn] = ticket
 
@@ -208,3 +209,9 @@ class Ledger:
             del self._lapsed[oldest]
         for turn in [k for k, t in self._sent_away.items() if t.expires + KEEP_TURN_S <= now]:
             del self._sent_away[turn]
+
+
+def _hold_seconds(ticket: Ticket, called_tool: bool) -> float:
+    if called_tool:
+        return HOLD_AFTER_CALL_S if ticket.affinity.previous_turn else HOLD_AFTER_FIRST_CALL_S
+    return HOLD_AFTER_ANSWER_S if ticket.continued else 0.0

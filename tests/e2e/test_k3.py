@@ -111,6 +111,7 @@ def test_a_cold_conversation_waits_and_the_live_ones_stay_cached(k3):
         reply = turn(messages).json()["choices"][0]["message"]
         result = {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "Sun"}
         messages += [reply, result]
+        assert turn(messages).status_code == 200
 
     whole, streamed = turn(cold), turn(cold, stream=True)
     assert (whole.status_code, whole.headers["retry-after"]) == (429, "1")

@@ -87,7 +87,7 @@ class Agent:
 async def full_cache(**args):
     cluster = await Cluster.start(cache_tokens=CACHE, **args)
     agents = [Agent(cluster, name) for name in "ab"]
-    for agent in agents:
+    for agent in agents * 2:
         assert Phase.WAITING not in (await agent.turn()).phases
     return cluster, agents
 

@@ -43,7 +43,7 @@ class Conversation:
 
 def full(caller=""):
     ledger = Ledger(CACHE)
-    return ledger, [Conversation(ledger, 29_000, caller).turn(0) for _ in range(3)]
+    return ledger, [Conversation(ledger, 29_000, caller).turn(0).turn(0) for _ in range(3)]
 
 
 def keep_busy(conversations, start, end):
@@ -57,6 +57,12 @@ def test_one_shot_requests_hold_no_place():
     for _ in range(20):
         Conversation(ledger, 60_000).turn(0, called_tool=False)
     assert (ledger.census(0).live, ledger.census(0).usage) == (0, 0)
+
+
+def test_a_first_turn_that_calls_a_tool_holds_its_place_only_briefly():
+    ledger = Ledger(CACHE)
+    Conversation(ledger, 60_000).turn(0)
+    assert [ledger.census(now).live for now in (1, rules.HOLD_AFTER_FIRST_CALL_S)] == [1, 0]
 
 
 def test_a_shared_prefix_counts_once_unless_the_salts_differ():
@@ -103,7 +109,7 @@ def test_one_that_never_returns_stops_blocking_the_others():
 
 def test_smaller_requests_pass_a_large_one_but_cannot_starve_it():
     ledger = Ledger(CACHE)
-    Conversation(ledger, 60_000).turn(0)
+    Conversation(ledger, 60_000).turn(0).turn(0)
     assert not Conversation(ledger, 50_000).ask(0)
     Conversation(ledger, 10_000).turn(1, called_tool=False)
     late = rules.RESERVE_AFTER_S + 1
