@@ -17,6 +17,7 @@ class Family:
     keeps_reasoning: Literal["in the open turn", "on request", "always"] = "in the open turn"
     default_system: str = ""
     after_default_system: str = ""
+    after_message: str = ""
     typescript_tools: bool = False
     image_patches: int = 0  # the most 14x14 patches an image keeps; 0 for a text-only model
     pending_tokens: int = 0  # the prompt's last tokens, which Moonshot does not count
@@ -59,6 +60,7 @@ FAMILIES = {
             K2,
             "never",
             default_system="You are a helpful assistant.",
+            after_message="\n",  # without it, the model tends to end its turn at once
             results_as_user=True,
         ),
     ]

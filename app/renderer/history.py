@@ -18,10 +18,7 @@ from app.api.registry import Api
 from app.config.limits import Limits
 from app.protocol.adaptations import Adaptation, Adaptations
 from app.protocol.conversation import Json, Request
-from app.protocol.opening import opening_key
 from app.util.cache import Cache
-
-__all__ = ["Histories", "opening_key"]
 
 T = TypeVar("T")
 ReadCache = Cache[tuple[Hashable, ...], tuple[Any, set[Adaptation]]]

@@ -20,11 +20,12 @@ def write_prompt(
     messages, thinking = conversation.messages, family.is_thinking(conversation.thinking)
     if conversation.tools:
         _declare(out, conversation.tools, family)
+        out.text(family.after_message)
     if family.default_system and not (messages and messages[0].role == "system"):
         _header(out, "system", "")
         out.text(family.default_system)
         out.control(_END)
-        out.text(family.after_default_system)
+        out.text(family.after_default_system or family.after_message)
 
     first_kept = _first_with_reasoning(conversation, family, thinking)
     ids, has_think = _HistoryIds(adaptations), family.thinks != "never"
@@ -35,7 +36,8 @@ def write_prompt(
             calls = ids.rename(message.calls)
             out.message(_assistant, message.name, has_think, reasoning, parts, calls)
         elif role == "tool" and family.results_as_user:
-            out.message(_result_as_user, ids.answered(message.call_id), parts)
+            question = _last_question(messages[:position])
+            out.message(_result_as_user, ids.answered(message.call_id), parts, question)
         elif role == "tool":
             heading = f"## Return of {ids.answered(message.call_id)}\n"
             out.message(_plain, role, message.name, (heading, *parts))
@@ -45,6 +47,8 @@ def write_prompt(
             _declare(out, message.tools, family)
         else:
             out.message(_plain, role, message.name, parts)
+        if family.after_message:
+            out.text(family.after_message)
     _open_reply(out, conversation.prefix, family, thinking)
 
 
@@ -84,9 +88,16 @@ def _assistant(
     out.control(_END)
 
 
-def _result_as_user(out: PromptWriter, call_id: str, parts: Sequence[Part]) -> None:
+def _result_as_user(out: PromptWriter, call_id: str, parts: Sequence[Part], question: str) -> None:
     name = call_id.removeprefix("functions.").rpartition(":")[0]
-    _plain(out, "user", "", (f"The tool {name} returned this:\n", *parts, "\nUse it to answer me."))
+    heading, ending = f"The tool {name} returned this:\n", f"\n\nUsing that, answer: {question}"
+    _plain(out, "user", "", (heading, *parts, ending))
+
+
+def _last_question(messages: list[Message]) -> str:
+    """The end of the last user message: a small model has lost it after a tool call."""
+    parts = next((message.parts for message in reversed(messages) if message.role == "user"), [])
+    return "".join(part for part in parts if isinstance(part, str))[-300:]
 
 
 def _open_reply(out: PromptWriter, prefix: Message | None, family: Family, thinking: bool) -> None:
