@@ -2,10 +2,10 @@
 
     python -m loadtest.fairness
 
-The flood keeps five times as many requests open as the Engine runs at once, and retries a 429
-after 0.1 s. Every request starts a new conversation, which is the kind that waits longest. The
-exit status is 1 if another key was refused, or waited longer than twice its idle time to first
-token plus one turn.
+The flood's requests arrive at random, five times as fast as the Engine can finish them. Every
+request starts a new conversation, which is the kind that waits longest. The bound is twice the idle
+time to first token, plus the time that a turn takes to decode under the flood. The exit status is 1
+if another key was refused, or waited longer than that.
 """
 
 import argparse
@@ -26,13 +26,15 @@ from loadtest.turns import Json
 from loadtest.wire import Reply, http_request, send
 from loadtest.workload import prose
 
-KEYS_FILE = """
-- {name: flooder, key: flooder}
-- {name: other, key: other}
-- {name: urgent, key: urgent, priority: 1}
-"""
+OVERLOAD = 5
+# The flooder's own probe shows what everyone would get if keys were not told apart.
+PROBES = {"other": ["a", "b", "c"], "higher_priority": ["urgent"], "same_key": ["flooder"]}
+KEYS = [
+    {"name": key, "key": key, "priority": int(key == "urgent")}
+    for keys in PROBES.values()
+    for key in keys
+]
 FIRST_WORD = b"First"
-RETRY_S = 0.1
 
 
 class Load:
@@ -46,18 +48,29 @@ class Load:
         body = {"messages": messages, "stream": True, "replay": {"token_ids": self._script}}
         return await send(self._port, http_request(body, key=key))
 
-    async def flood(self) -> None:
-        while True:
+    async def flood(self, requests_per_s: float) -> None:
+        async def one() -> None:
+            self.flood_replies["sent"] += 1
             served = _was_served(await self.turn("flooder"))
             self.flood_replies["served" if served else "refused"] += 1
-            await asyncio.sleep(0 if served else RETRY_S)
 
-    async def probe(self, key: str, seconds: float) -> list[Reply]:
-        """One turn after another, with pauses that keep it out of step with the flood."""
+        due = time.monotonic()
+        async with asyncio.TaskGroup() as requests:
+            while True:
+                due += self._rng.expovariate(requests_per_s)
+                await asyncio.sleep(due - time.monotonic())
+                requests.create_task(one())
+
+    async def probe(self, keys: list[str], seconds: float, max_pause_s: float) -> list[Reply]:
+        """Each key takes one turn after another. Pauses keep it out of step with the flood."""
         replies, deadline = [], time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            replies.append(await self.turn(key))
-            await asyncio.sleep(self._rng.random())
+
+        async def take_turns(key: str) -> None:
+            while time.monotonic() < deadline:
+                await asyncio.sleep(self._rng.uniform(0, max_pause_s))
+                replies.append(await self.turn(key))
+
+        await asyncio.gather(*map(take_turns, keys))
         return replies
 
 
@@ -67,6 +80,11 @@ def _was_served(reply: Reply) -> bool:
 
 def _first_token_times(replies: list[Reply]) -> list[float]:
     return [r.times_from(FIRST_WORD)[0] - r.sent for r in replies if _was_served(r)]
+
+
+def _turn_s(replies: list[Reply]) -> float:
+    moments = [reply.times_from(FIRST_WORD) for reply in replies if _was_served(reply)]
+    return statistics.median(times[-1] - times[0] for times in moments)
 
 
 def _summary(replies: list[Reply], idle_s: float, bound_s: float) -> Json:
@@ -82,26 +100,24 @@ def _summary(replies: list[Reply], idle_s: float, bound_s: float) -> Json:
     }
 
 
-async def measure(load: Load, flood_size: int, seconds: float) -> Json:
-    await load.turn("other")  # warms every stage
-    idle = await load.probe("other", seconds / 2)
-    idle_s = statistics.median(_first_token_times(idle))
-    turn_s = statistics.median(reply.arrivals[-1][0] - reply.sent for reply in idle)
-    flood = [asyncio.create_task(load.flood()) for _ in range(flood_size)]
+async def measure(load: Load, max_running: int, seconds: float) -> Json:
+    await load.turn("a")  # warms every stage
+    idle = await load.probe(PROBES["other"], seconds / 4, max_pause_s=1)
+    idle_s, turn_s = statistics.median(_first_token_times(idle)), _turn_s(idle)
+    rate = OVERLOAD * max_running / turn_s
+    flood = asyncio.create_task(load.flood(rate))
     try:
         await asyncio.sleep(2 * turn_s)  # until the queue is full
-        # The flooder's own probe shows what everyone would get if keys were not told apart.
-        keys = ("other", "urgent", "flooder")
-        probes = await asyncio.gather(*(load.probe(key, seconds) for key in keys))
+        probes = await asyncio.gather(*(load.probe(k, seconds, turn_s) for k in PROBES.values()))
     finally:
-        for task in flood:
-            task.cancel()
-    bound_s = 2 * idle_s + turn_s
+        flood.cancel()
+    flooded_turn_s = _turn_s([reply for replies in probes for reply in replies])
+    bound_s = 2 * idle_s + flooded_turn_s
     return {
-        "idle": {"first_token_s": round(idle_s, 3), "turn_s": round(turn_s, 3)},
-        "bound_s": round(bound_s, 3),
-        "flood": {"open": flood_size, **load.flood_replies},
-    } | {key: _summary(replies, idle_s, bound_s) for key, replies in zip(keys, probes, strict=True)}
+        "idle": {"first_token_s": round(idle_s, 3), "turn_s": round(turn_s, 2)},
+        "flood": {"per_s": round(rate), "turn_s": round(flooded_turn_s, 2), **load.flood_replies},
+        "bound_s": round(bound_s, 2),
+    } | {name: _summary(got, idle_s, bound_s) for name, got in zip(PROBES, probes, strict=True)}
 
 
 def main() -> int:
@@ -119,12 +135,12 @@ def main() -> int:
     script = vocabulary.encode(text)[: options.reply_tokens]
     with tempfile.TemporaryDirectory() as folder:
         keys_file = Path(folder, "keys.yaml")
-        keys_file.write_text(KEYS_FILE)
+        keys_file.write_text(json.dumps(KEYS))
         with Product({"KIMI_API_KEYS_FILE": str(keys_file)}) as product:
             load = Load(product.start(config).port, script, options.prompt_tokens)
-            result = asyncio.run(measure(load, 5 * settings.max_running_requests, options.seconds))
+            result = asyncio.run(measure(load, settings.max_running_requests, options.seconds))
     print(json.dumps(result, indent=1))
-    others = result["other"], result["urgent"]
+    others = result["other"], result["higher_priority"]
     return int(any(other["refused"] or other["worst_to_bound"] > 1 for other in others))
 
 

@@ -33,7 +33,7 @@ class Ingress:
     async def __init__(  # type: ignore[misc]
         self, settings: Settings, renderer: DeploymentHandle, parser: DeploymentHandle
     ) -> None:
-        process.collect_garbage_less_often()
+        process.prepare_replica()
         tracing.start_exporter()
         stages = Stages(settings, ServeDeployment(renderer), ServeDeployment(parser))
         self._application = application = Application(settings, stages)

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
-from app.api.writer import Writer
+from app.api.writer import ReplyWriter
 from app.ingress.compression import decompress
 from app.protocol.errors import ApiError, ErrorCode
 
@@ -94,7 +94,7 @@ class Exchange:
         await self._start(status, [(b"content-type", content_type), (b"content-length", length)])
         await self._send({"type": "http.response.body", "body": body})
 
-    async def fail(self, error: ApiError, writer: type[Writer]) -> None:
+    async def fail(self, error: ApiError, writer: type[ReplyWriter]) -> None:
         """Sends an error response, or an error event if a stream has already started."""
         if self.status:
             event = writer.error_event(error, self._last_sent)
