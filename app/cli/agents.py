@@ -46,7 +46,8 @@ def _claude_code(target: Target) -> str:
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context_length),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.output_tokens),
     }
-    return _exports(variables, "ANTHROPIC_AUTH_TOKEN", target)
+    # A key for Anthropic's own service must not be sent to this server.
+    return "unset ANTHROPIC_API_KEY\n" + _exports(variables, "ANTHROPIC_AUTH_TOKEN", target)
 
 
 def _kimi_code(target: Target) -> str:

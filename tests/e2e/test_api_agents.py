@@ -68,7 +68,7 @@ def play(sandbox, forward):
 
 
 def assert_continuous(turns):
-    """Each prompt holds the last turn's reasoning, and the cache reaches into that reasoning."""
+    """Each prompt holds the previous turn's reasoning, and the cache hit reaches into it."""
     for before, after in itertools.pairwise(turns):
         assert after.prompt.startswith(before.prompt + before.reasoning)
         assert after.cached_tokens > before.prompt_tokens
@@ -103,9 +103,11 @@ def test_codex_with_an_mcp_tool(sandbox, play):
         ],
         [("find_ticket", {"number": 8}, "Ticket 8 is about the lighthouse.")],
     )
+    # Codex's own sandbox needs further namespaces, which a CI container may not allow.
     commands = f"""
         git init -q
         mkdir ~/.codex
+        echo 'sandbox_mode = "danger-full-access"' > ~/.codex/config.toml
         kimi-serve connect codex > ~/.codex/kimi.config.toml
         codex mcp add tracker -- python {HERE / "mcp_server.py"}
         codex --profile kimi exec '{FIRST}'

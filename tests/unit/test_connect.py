@@ -39,7 +39,8 @@ def exported(script, **environment):
 
 
 def test_claude_code_gets_the_real_context_and_one_model_for_every_tier(connect):
-    variables = exported(connect("claude-code", KEY), KIMI_API_KEY=KEY)
+    variables = exported(connect("claude-code", KEY), KIMI_API_KEY=KEY, ANTHROPIC_API_KEY="own")
+    assert "ANTHROPIC_API_KEY" not in variables
     assert variables["ANTHROPIC_BASE_URL"] == "http://server"
     assert variables["ANTHROPIC_AUTH_TOKEN"] == KEY
     assert variables["ANTHROPIC_MODEL"] == variables["ANTHROPIC_DEFAULT_HAIKU_MODEL"] == NAME
