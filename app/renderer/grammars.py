@@ -1,35 +1,70 @@
-"""Building the grammar of a request, with a cache."""
+"""The grammars of requests, cached by the caller's salt and what the request demands."""
 
+import asyncio
 import logging
+from dataclasses import dataclass
 
 from msgspec.json import encode
 
 from app.config.settings import Settings
-from app.kimi.grammar.turn import Demands, build_grammar
+from app.kimi.grammar.turn import Demands, Grammar
 from app.kimi.vocabulary import Vocabulary
+from app.renderer.grammar_builders import BuilderPool, BuildRequest
 from app.util.cache import Cache
 
 logger = logging.getLogger("ray.serve")
 
 
+@dataclass
+class _Build:
+    task: asyncio.Task[str]
+    waiters: int = 0
+
+
 class Grammars:
     def __init__(self, settings: Settings, vocabulary: Vocabulary, cache_bytes: int) -> None:
-        self._format, self._vocabulary = settings.model_family.format, vocabulary
+        self._family, self._control_ids = settings.model_family.name, vocabulary.control
         self._budget = settings.limits.schema_expansion
         self._cache: Cache[bytes, str] = Cache(cache_bytes)
+        self._builds: dict[bytes, _Build] = {}
+        self.builders = BuilderPool()
 
     def get(self, demands: Demands, salt: str) -> str | None:
-        """None if the turn needs no grammar."""
+        """Builds in this process, for use outside a server. None if the turn needs no grammar."""
         if not demands.need_grammar:
             return None
         key = encode([salt, demands])
-        tag = self._cache.get(key)
-        if tag is None:
-            grammar = build_grammar(self._format, self._vocabulary, demands, self._budget)
-            if grammar.unenforced:
-                logger.warning(
-                    "The grammar does not enforce %s", "; ".join(grammar.unenforced[:20])
-                )
-            tag = grammar.structural_tag
-            self._cache.put(key, tag, len(key) + len(tag))
-        return tag
+        return self._cache.get(key) or self._store(key, self._request(demands).build())
+
+    async def get_async(self, demands: Demands, salt: str) -> str | None:
+        """As `get`, but builds in a child process. Requests for the same grammar share one build,
+        which stops when the last of them is cancelled."""
+        if not demands.need_grammar:
+            return None
+        key = encode([salt, demands])
+        if cached := self._cache.get(key):
+            return cached
+        if key not in self._builds:
+            self._builds[key] = _Build(asyncio.create_task(self._build(key, demands)))
+        build = self._builds[key]
+        build.waiters += 1
+        try:
+            return await asyncio.shield(build.task)
+        finally:
+            build.waiters -= 1
+            if not build.waiters:
+                del self._builds[key]
+                build.task.cancel()
+
+    async def _build(self, key: bytes, demands: Demands) -> str:
+        return self._store(key, await self.builders.build(self._request(demands)))
+
+    def _request(self, demands: Demands) -> BuildRequest:
+        return BuildRequest(self._family, self._control_ids, demands, self._budget)
+
+    def _store(self, key: bytes, grammar: Grammar) -> str:
+        if grammar.unenforced:
+            logger.warning("The grammar does not enforce %s", "; ".join(grammar.unenforced[:20]))
+        text = grammar.spec.serialize()
+        self._cache.put(key, text, len(key) + len(text))
+        return text

@@ -8,13 +8,21 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from app.protocol.conversation import Json
 
 TYPES = ("string", "number", "boolean", "null", "array", "object")
-Bound = tuple[Decimal, bool]  # a limit, and whether the limit itself is excluded
+Node = Any  # a subschema as the caller wrote it: an object, a boolean, or malformed JSON
+
+
+class Bound(NamedTuple):
+    """A limit on a number. Of two lower bounds, the greater is the stricter."""
+
+    value: Decimal
+    exclusive: bool
+
 
 _UNENFORCED = {
     "multipleOf": "number",
@@ -50,11 +58,11 @@ class Branch:
     patterns: tuple[str, ...] = ()
     properties: Json = field(default_factory=dict)
     required: tuple[str, ...] = ()
-    prefix: tuple[Any, ...] = ()
-    rest: Any = None  # other items or properties; None where the schema says nothing
+    prefix: tuple[Node, ...] = ()
+    rest: Node = None  # other items or properties; None where the schema says nothing
     unenforced: frozenset[str] = frozenset()
 
-    def member(self, key: str | int) -> Any:
+    def member(self, key: str | int) -> Node:
         """The schema of one property or item."""
         if isinstance(key, str) and key in self.properties:
             return self.properties[key]
@@ -72,7 +80,13 @@ def type_of(value: Any) -> str:
 
 
 class Schema:
-    def __init__(self, root: Json, budget: int) -> None:
+    """Expands a schema on demand, and raises SchemaTooLarge once `budget` is spent.
+
+    With `find_overlaps`, a `oneOf` whose members may overlap is marked as unenforced.
+    """
+
+    def __init__(self, root: Json, budget: int, *, find_overlaps: bool = False) -> None:
+        self._find_overlaps = find_overlaps
         self.root = root
         self.budget = budget
         self._branches: dict[int, list[Branch]] = {}
@@ -85,7 +99,7 @@ class Schema:
         if self.budget < 0:
             raise SchemaTooLarge
 
-    def branches(self, node: Any) -> list[Branch]:
+    def branches(self, node: Node) -> list[Branch]:
         if node is False:
             return []
         if not isinstance(node, dict) or not node:
@@ -107,7 +121,7 @@ class Schema:
         self.spend()
         for others in self._conditions(node):
             self.spend(sum(a.type == b.type for a in result for b in others))
-            result = [both for a in result for b in others if (both := self._both(a, b))]
+            result = [both for a in result for b in others if (both := self._intersect(a, b))]
         return result
 
     def _conditions(self, node: Json) -> Iterator[list[Branch]]:
@@ -120,18 +134,21 @@ class Schema:
         if members := _list(node, "oneOf"):
             groups = [self.branches(member) for member in members]
             union = [branch for group in groups for branch in group]
-            self.spend(len(union) ** 2 // 16)
-            if any(
-                not self._disjoint(a, b)
-                for i, group in enumerate(groups)
-                for other in groups[:i]
-                for a in group
-                for b in other
-            ):
+            if self._find_overlaps and self._overlap(groups):
                 union = [replace(b, unenforced=b.unenforced | {"oneOf"}) for b in union]
             yield union
 
-    def _resolve(self, reference: str) -> Any:
+    def _overlap(self, groups: list[list[Branch]]) -> bool:
+        self.spend(sum(map(len, groups)) ** 2 // 16)
+        return any(
+            not self._disjoint(a, b)
+            for place, group in enumerate(groups)
+            for earlier in groups[:place]
+            for a in group
+            for b in earlier
+        )
+
+    def _resolve(self, reference: str) -> Node:
         """Only pointers into this schema are followed. Anything else is left free."""
         base, _, pointer = reference.partition("#")
         if base not in ("", self.root.get("$id")) or pointer[:1] not in ("", "/"):
@@ -147,15 +164,15 @@ class Schema:
 
     def _disjoint(self, a: Branch, b: Branch) -> bool:
         """Whether no value fits both, as far as types and discriminators show."""
-        if self._both(a, b) is None:
+        if self._intersect(a, b) is None:
             return True
         for key in {*a.required, *b.required}:
             left, right = self.branches(a.member(key)), self.branches(b.member(key))
-            if not any(self._both(x, y) for x in left for y in right):
+            if not any(self._intersect(x, y) for x in left for y in right):
                 return True
         return False
 
-    def _both(self, a: Branch, b: Branch) -> Branch | None:
+    def _intersect(self, a: Branch, b: Branch) -> Branch | None:
         if a.type != b.type and {a.type, b.type} != {"integer", "number"}:
             return None
         values = a.values if b.values is None else b.values
@@ -183,7 +200,7 @@ class Schema:
             unenforced=a.unenforced | b.unenforced,
         )
 
-    def _all_of(self, a: Any, b: Any) -> Any:
+    def _all_of(self, a: Node, b: Node) -> Node:
         """One node for each set of terms, so that recursive intersections stay finite."""
         if b is True or b is None or a is False:
             return a
@@ -196,7 +213,7 @@ class Schema:
 
 
 def _upper_order(bound: Bound) -> tuple[Decimal, bool]:
-    return bound[0], not bound[1]
+    return bound.value, not bound.exclusive
 
 
 def _own_branches(node: Json) -> Iterator[Branch]:
@@ -246,9 +263,10 @@ def _constraints(node: Json, kind: str) -> dict[str, Any]:
 
 def _bounds(node: Json, inclusive: str, exclusive: str) -> Iterator[Bound]:
     if is_number(node.get(inclusive)):
-        yield Decimal(repr(node[inclusive])), node.get(exclusive) is True  # draft 4's boolean
+        # In draft 4, the exclusive keyword is a boolean that modifies the inclusive one.
+        yield Bound(Decimal(repr(node[inclusive])), exclusive=node.get(exclusive) is True)
     if is_number(node.get(exclusive)):
-        yield Decimal(repr(node[exclusive])), True
+        yield Bound(Decimal(repr(node[exclusive])), exclusive=True)
 
 
 def _sizes(node: Json, noun: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Checking a value against a schema, in time that a caller's schema cannot blow up."""
+"""Checking a value against a schema, in bounded time whatever the schema."""
 
 from decimal import Decimal
 from typing import Any
@@ -8,7 +8,7 @@ from app.schema.normalize import ANYTHING, Branch, Schema, is_number, type_of
 
 def fits(schema: Schema, branch: Branch, value: Any) -> bool:
     """Whether a value meets a branch's types, bounds and keys. Patterns are not run: a caller's
-    regular expression could take for ever."""
+    regular expression could take exponential time."""
     return _Check(schema).branch(branch, value)
 
 
@@ -54,6 +54,6 @@ def _in_range(branch: Branch, number: Decimal) -> bool:
     low, high = branch.low, branch.high
     return (
         (branch.type != "integer" or number == number.to_integral_value())
-        and (low is None or (number > low[0] if low[1] else number >= low[0]))
-        and (high is None or (number < high[0] if high[1] else number <= high[0]))
+        and (low is None or (number > low.value if low.exclusive else number >= low.value))
+        and (high is None or (number < high.value if high.exclusive else number <= high.value))
     )

@@ -5,6 +5,7 @@ import asyncio
 import json
 import pickle
 import sys
+from unittest.mock import Mock
 
 from app.engine.core import Sequence
 from app.engine.vllm.arguments import engine_config
@@ -24,7 +25,10 @@ class Listener:
 
 async def main(settings, generations):
     config = engine_config(settings)
+    from app.engine.vllm import images
     from app.engine.vllm.client import Client
+
+    images.decode_rgb = decode = Mock(wraps=images.decode_rgb)
 
     client, seen = Client(settings, config), []
     await client.start()
@@ -35,10 +39,15 @@ async def main(settings, generations):
         seen.append({"ids": request.prompt_token_ids.tolist()})
         seen[-1]["places"] = [[f.mm_position.offset, f.mm_position.length] for f in features]
         seen[-1]["patches"] = [f.data and len(f.data["pixel_values"].data) for f in features]
+        grids = [f.data and f.data["grid_thws"].data.flatten().tolist() for f in features]
+        seen[-1] |= {"grids": grids, "decoded": decode.call_count}
+        decode.reset_mock()
         await send(request)
 
     client._core.add_request_async = note_and_send
     for number, generation in enumerate(generations):
+        if generation is generations[-1]:  # as if vLLM had evicted its images
+            client._inputs.renderer.clear_mm_cache()
         listener = Listener()
         await client.add(generation, [Sequence(str(number), generation.choices[0], listener)], 0)
         finish = await listener.finish

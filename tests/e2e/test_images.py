@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, models
 from app.standin import WORKER_VARIABLE
 from loadtest.servers import loopback_environment
 from tests.support import ROOT, Pipeline, image_part, pipeline
+from tests.unit.test_images import sideways_photo
 
 PLACEHOLDER = "<|kimi_image_placeholder|>"
 ARCHITECTURES = {
@@ -49,10 +50,10 @@ def test_vllm_takes_the_images_at_our_places_and_counts_them_as_we_do(family, tm
 
     def request(colour):
         spelled = {"type": "text", "text": f"{PLACEHOLDER} <|media_pad|>"}
-        content = [spelled, image_part(560, 280, colour), image_part(3_001, 1_999)]
+        content = [spelled, image_part(560, 280, colour), sideways_photo(3_001, 1_999)]
         return {"messages": [{"role": "user", "content": content}]}
 
-    generations = [kimi.job(request(c)).generation for c in ("red", "red", "blue")]
+    generations = [kimi.job(request(c)).generation for c in ("red", "red", "blue", "red")]
     run = subprocess.run(
         [sys.executable, "-m", "tests.e2e.hand_over"],
         input=pickle.dumps((kimi.settings, generations)),
@@ -62,10 +63,18 @@ def test_vllm_takes_the_images_at_our_places_and_counts_them_as_we_do(family, tm
         timeout=600,
     )
     assert run.returncode == 0, (run.stdout[-4000:] + run.stderr[-4000:]).decode()
-    first, again, other = json.loads(run.stdout.partition(b"RESULT")[2].splitlines()[0])
+    first, again, other, evicted = json.loads(run.stdout.partition(b"RESULT")[2].splitlines()[0])
     prompt, pad = kimi.prompt(request("red")), kimi.vocabulary.control["<|media_pad|>"]
     counts = [picture.tokens for picture in prompt.pictures]
     assert [length for _, length in first["places"]] == counts
+    assert first["grids"][1][1] > first["grids"][1][2], "the photo is taller than wide"
+    assert [first["decoded"], again["decoded"], other["decoded"], evicted["decoded"]] == [
+        2,
+        0,
+        1,
+        2,
+    ]
+    assert evicted["ids"] == first["ids"]
     assert first["patches"] == [4 * count for count in counts]
     pads = [place for start, n in first["places"] for place in range(start, start + n)]
     assert [place for place, token in enumerate(first["ids"]) if token == pad] == pads

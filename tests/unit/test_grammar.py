@@ -7,7 +7,7 @@ import pytest
 
 from app.protocol.errors import ApiError
 from tests.support import CASES, HELLO, WEATHER, WRITE, case_request, pipeline, tool, tool_with
-from tests.unit.matching import allows
+from tests.unit.matching import allows, grammar_of, matcher
 
 TOOLS = {"tools": [WEATHER, WRITE]}
 OSLO = '{"city": "Oslo"}'
@@ -45,7 +45,7 @@ def allows_call(family, request, arguments, name="f"):
         "name-unicode",
     ],
 )
-def test_r19_what_kimi_writes_is_allowed(name):
+def test_what_kimi_writes_is_allowed(name):
     case = next(case for case in CASES if case["name"] == name)
     assert allows(case["family"], case_request(case), pipeline(case["family"]).case_ids(case))
 
@@ -66,7 +66,7 @@ def test_r19_what_kimi_writes_is_allowed(name):
         ({"response_format": {"type": "json_object"}}, False, True, True),
     ],
 )
-def test_r19_r20_r21_tool_choice(family, fields, text, weather, write):
+def test_tool_choice(family, fields, text, weather, write):
     request = TOOLS | fields
     assert allows(family, request, answer(family, "Any <|sep|> text")) == text
     assert allows_call(family, request, OSLO, "get_weather") == weather
@@ -76,7 +76,7 @@ def test_r19_r20_r21_tool_choice(family, fields, text, weather, write):
     assert not allows_call(family, request, '{"days": 3}', "get_weather")
 
 
-def test_r22_one_call_only():
+def test_one_call_only():
     case = next(case for case in CASES if case["name"] == "k2-two-calls")
     request = case_request(case) | {"parallel_tool_calls": False}
     assert not allows("k2", request, pipeline("k2").case_ids(case))
@@ -85,7 +85,7 @@ def test_r22_one_call_only():
 
 @both
 @pytest.mark.parametrize("choice", ["auto", "none"])
-def test_r23_response_format_constrains_the_answer_only(family, choice):
+def test_response_format_constrains_the_answer_only(family, choice):
     def request(**extra):
         schema = {"name": "n", "schema": WEATHER["function"]["parameters"]} | extra
         return TOOLS | {
@@ -100,7 +100,7 @@ def test_r23_response_format_constrains_the_answer_only(family, choice):
 
 
 @both
-def test_r27_the_budget_ends_the_reasoning_and_leaves_the_answer(family):
+def test_the_budget_ends_the_reasoning_and_leaves_the_answer(family):
     request = {"thinking_token_budget": 5}
     assert allows(family, request, answer(family, "long " * 50, " a" * 5))
     assert not allows(family, request, answer(family, "short", " a" * 6))
@@ -134,10 +134,28 @@ NODE = {"type": "object", "properties": {"n": {"type": "integer"}}}
         ({"type": "array", "uniqueItems": True, "items": {"type": "integer"}}, [1, 1], ["x"]),
         ({"type": "string", "pattern": "(?=a)", "maxLength": 2}, "zz", "zzz"),
         ({"type": "string", "minLength": 2, "maxLength": 2}, "🌤\n", "🌤"),
-        ({"type": "string", "maxLength": 40}, "x" * 40, "x" * 41),
+        ({"type": "string", "maxLength": 40}, "\n" * 40, "x" * 41),
+        ({"type": "string", "pattern": r"^src/|\.py$"}, "app/x.py", "app/src/x.pyc"),
+        ({"type": "string", "pattern": r"^src/|\.py$"}, "src/x.c", "x.c"),
+        ({"type": "string", "pattern": r'^["/\\\n]+$'}, '"/\\\n', "n"),
+        ({"type": "string", "format": "date", "maxLength": 9}, "tomorrow", "x" * 10),
+        ({"type": "string", "enum": ["", "x"]}, "", "y"),
+        ({"type": "number", "minimum": 0, "maximum": 99.99}, 99.9, 99.991),
+        ({"type": "number", "minimum": 0, "maximum": 1.7e308}, 1e-07, -1),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**64 - 1}, 2**64 - 1, 2**64),
+        ({"anyOf": [{"const": [1, 2]}, {"items": {"const": 1}}]}, [1, 1], [2]),
+        ({"type": "array", "minItems": 3, "maxItems": 900}, [0] * 900, [0] * 901),
+        ({"type": "object", "maxProperties": 2}, {"x": 1, "y": 2}, {"x": 1, "y": 2, "z": 3}),
+        (NODE | {"minProperties": 1}, {"n": 1}, {}),
+        (
+            {"properties": {"x": {}, "y": {}}, "required": ["y"], "maxProperties": 1},
+            {"y": 1},
+            {"x": 1, "y": 1},
+        ),
+        ({"properties": {"x": False, "y": {}}}, {"y": 1}, {"x": 1}),
     ],
 )
-def test_r13_r14_r16_schemas(family, schema, good, bad):
+def test_schemas(family, schema, good, bad):
     root = {"properties": {"a": schema, "b": {"type": "boolean"}}, "definitions": {"node": NODE}}
     request = {"tools": [tool_with(root)]}
     assert allows_call(family, request, json.dumps({"a": good}, ensure_ascii=False))
@@ -148,24 +166,100 @@ def test_r13_r14_r16_schemas(family, schema, good, bad):
 @pytest.mark.parametrize(
     "reference", ["#/$defs/gone", "https://example.com/s.json", "#/properties/a"]
 )
-def test_r13_a_reference_that_leads_nowhere_is_left_free(family, reference):
+def test_a_reference_that_leads_nowhere_is_left_free(family, reference):
     request = {"tools": [tool("f", {"a": {"$ref": reference}}, strict=True)]}
     assert allows_call(family, request, '{"a": [1, "x"]}')
 
 
 @both
-def test_r15_r17_odd_names_many_tools_and_no_parameters(family):
+def test_odd_names_many_tools_and_no_parameters(family):
     names = ["9-lives.v2", 'a "b" & c', *(f"t{i}" for i in range(200))]
     request = {"tools": [{"type": "function", "function": {"name": name}} for name in names]}
     assert all(allows_call(family, request, "{}", name) for name in (*names[:2], "t199"))
 
 
+def allows_keys(family, request, keys):
+    """Whether a call may have these keys in this order. They may repeat, so no dict holds them."""
+    if family != "k3":
+        return allows_call(family, request, "{" + ", ".join(f'"{k}": null' for k in keys) + "}")
+    kimi = pipeline(family)
+    ids = kimi.turn_ids("f", "{}")
+    place = ids.index(kimi.ids("call")[0])
+    place = ids.index(kimi.ids("<|sep|>")[0], place) + 1
+    for key in reversed(keys):
+        opening = "<|open|>", f'argument key="{key}" type="null"', "<|sep|>"
+        ids[place:place] = kimi.ids(*opening, "null", "<|close|>", "argument", "<|sep|>")
+    return allows(family, request, ids)
+
+
+def nulls(keys, required=(), **keywords):
+    properties = {key: {"type": "null"} for key in keys}
+    return {"tools": [tool_with({"properties": properties, "required": required} | keywords)]}
+
+
 @both
-def test_many_required_keys_may_come_in_the_likely_orders(family):
-    keys = list("qwertyuiop")
-    request = {"tools": [tool("f", {key: {"type": "null"} for key in [*keys, "z"]}, keys)]}
-    for order, allowed in ((keys, True), (["z", *sorted(keys)], True), (keys[1:], False)):
-        assert allows_call(family, request, json.dumps(dict.fromkeys(order))) == allowed
+@pytest.mark.parametrize("count", [2, 6, 52])
+@pytest.mark.parametrize("extras", [False, True])
+def test_keys_come_in_any_order_and_at_most_once(family, count, extras):
+    keys = [f"k{i}" for i in range(count)]
+    request = nulls(keys, keys[::2], additionalProperties=extras)
+    assert allows_keys(family, request, keys[::-1])
+    assert allows_keys(family, request, keys[::2])
+    assert not allows_keys(family, request, keys[1:])
+    assert not allows_keys(family, request, [*keys, keys[0]])
+    assert not allows_keys(family, request, [keys[-1], *keys])
+
+
+@both
+def test_undeclared_keys_are_limited_only_before_the_last_required_one(family):
+    request, extras = nulls(["a"], ["a"], additionalProperties=True), [f"x{i}" for i in range(300)]
+    assert allows_keys(family, request, [*extras[:3], "a", *extras[3:]])
+    assert not allows_keys(family, request, [*extras[:4], "a"])
+
+
+def test_an_escape_does_not_pass_a_declared_key_off_as_undeclared():
+    request = nulls(["a", "é"], additionalProperties=True)
+    assert allows_call("k2.5", request, r'{"\u00e9": null, "\u00e8": 1}')
+    assert not allows_call("k2.5", request, r'{"\u0061": 1}')
+    assert not allows_call("k2.5", request, r'{"\u00e9": 1}')
+
+
+@pytest.mark.parametrize("rules", [{}, {"maxLength": 4}, {"pattern": ".+"}])
+def test_a_json_string_may_use_any_escape(rules):
+    request = {"tools": [tool("f", {"a": {"type": "string"} | rules})]}
+    assert allows_call("k2.5", request, r'{"a": "\u00e9\/\ud83c\udf24\u0041"}')
+    assert not allows_call("k2.5", request, r'{"a": "\ud83c"}')
+
+
+@both
+def test_keys_past_the_tracked_ones_come_in_any_order_and_not_without_end(family):
+    keys = [f"k{i}" for i in range(80)]
+    assert allows_keys(family, nulls(keys, keys[-2:]), keys[::-1])
+    assert not allows_keys(family, nulls(keys), keys[-1:] * 81)
+
+
+@both
+def test_very_many_required_keys_may_come_in_the_likely_orders(family):
+    keys = [f"k{i}" for i in range(60)]
+    request = nulls([*keys, "z"], keys[::-1])
+    for order in (keys, [*keys[::-1], "z"], ["z", *sorted(keys)]):
+        assert allows_keys(family, request, order)
+    assert not allows_keys(family, request, keys[1:])
+
+
+@pytest.mark.parametrize("opening", [["<think>"], ["\n", "<think>"]])
+def test_a_model_that_opens_its_own_reasoning_has_a_budget_or_may_skip_it(opening):
+    family, request = "k2-thinking", TOOLS | {"thinking_token_budget": 0}
+    kimi = pipeline(family)
+    assert allows(family, request, kimi.ids(*opening, "</think>", "Hi there", "<|im_end|>"))
+    assert allows(family, request, kimi.ids(*opening[:-1], "Hi there", "\n", "<|im_end|>"))
+    assert not allows(family, request, kimi.ids(*opening, "Hm"))
+    assert not allows(family, request, kimi.ids("Hi", *opening))
+
+
+def test_tokens_that_do_not_fit_cannot_be_resumed():
+    with pytest.raises(ValueError, match="do not fit"):
+        matcher("k2.5", TOOLS, pipeline("k2.5").turn_ids("undeclared", "{}"))
 
 
 BOMB = {"allOf": [{"anyOf": [{"minimum": i}, {"maximum": -i}]} for i in range(40)]}
@@ -177,11 +271,12 @@ BOMB = {"allOf": [{"anyOf": [{"minimum": i}, {"maximum": -i}]} for i in range(40
         ({"type": "integer", "multipleOf": 3}, False),
         ({"type": "string", "pattern": "((a{900}){900}){900}"}, False),
         ({"type": "integer", "minimum": 2, "maximum": 1}, True),
+        ({"type": "string", "pattern": "^(ab)*$", "minLength": 3, "maxLength": 3}, True),
         ({"$ref": "#"}, True),
         (BOMB, True),
     ],
 )
-def test_r16_what_cannot_be_enforced_is_loosened_or_refused(schema, refused_if_forced, caplog):
+def test_what_cannot_be_enforced_is_loosened_or_refused(schema, refused_if_forced, caplog):
     def request(**function):
         return {
             "messages": HELLO,
@@ -204,13 +299,13 @@ def test_r16_what_cannot_be_enforced_is_loosened_or_refused(schema, refused_if_f
 
 def test_without_enforcement_only_auto_loses_its_grammar():
     kimi, request = pipeline("k2.5", enforce_schemas=False), {"messages": HELLO} | TOOLS
-    assert kimi.job(request).generation.grammar is None
-    assert "city" in kimi.job(request | {"tool_choice": "required"}).generation.grammar
+    assert grammar_of(kimi.job(request)) is None
+    assert "city" in grammar_of(kimi.job(request | {"tool_choice": "required"}))
 
 
 def test_grammars_are_cached_for_each_key():
     def grammar(salt):
-        return pipeline("k2.5").job({"messages": HELLO} | TOOLS, salt=salt).generation.grammar
+        return grammar_of(pipeline("k2.5").job({"messages": HELLO} | TOOLS, salt=salt))
 
     assert grammar("a") is grammar("a")
     assert grammar("a") is not grammar("b")

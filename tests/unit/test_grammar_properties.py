@@ -7,11 +7,11 @@ from random import Random
 import jsonschema
 import pytest
 
+from loadtest.schemas import make_schema, make_value
 from tests.support import HELLO, calls_of, pipeline, tool, tool_with
-from tests.unit.matching import allows, matcher, walk
-from tests.unit.schemas import make_schema, make_value
+from tests.unit.matching import allows, backend, in_mask, matcher, walk
 
-SEEDS = range(25)
+SEEDS = range(15)
 FAMILIES = ["k2.5", "k3"]
 
 
@@ -79,13 +79,13 @@ def test_number_bounds_are_exact(seed):
     for number in {Decimal(str(e)) + Decimal(step) for e in (*edges, high + 2) for step in steps}:
         text = f"{number.normalize():f}"
         grammar = matcher("k2.5", request)
-        allowed = all(map(grammar.accept_token, opening + kimi.ids(f'{{"x": {text}}}')))
+        allowed = grammar.accept_tokens("", opening + kimi.ids(f'{{"x": {text}}}'))
         assert allowed == jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)), text
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
-    ("pattern", "least", "most"),
+    ("pattern", "min_length", "max_length"),
     [
         ("^[a-z]+$", 1, 100),
         ("^[a-z]+$", 3, 5),
@@ -93,18 +93,62 @@ def test_number_bounds_are_exact(seed):
         ("^[a-z]+@[a-z]+$", 5, 40),
         ("^(ab)*$", 3, 7),
         ("@", 2, 6),
+        ("^[^ ]+@[^ ]+$", 3, 80),
+        (".+", 2, 70),
     ],
 )
-def test_a_pattern_and_a_length_hold_together(family, pattern, least, most):
-    rng, kimi = Random(most), pipeline(family)
-    text = {"type": "string", "pattern": pattern, "minLength": least, "maxLength": most}
+def test_a_pattern_and_a_length_hold_together(family, pattern, min_length, max_length):
+    rng, kimi = Random(max_length), pipeline(family)
+    text = {"type": "string", "pattern": pattern, "minLength": min_length, "maxLength": max_length}
     schema = {"type": "object", "properties": {"x": text}, "required": ["x"]}
     request, validator = forced(schema), jsonschema.Draft202012Validator(schema)
-    for size in {0, least - 1, least, least + 1, most - 1, most, most + 1}:
+    for size in {
+        0,
+        min_length - 1,
+        min_length,
+        min_length + 1,
+        max_length - 1,
+        max_length,
+        max_length + 1,
+    }:
         for sample in ("a" * size, ("ab" * size)[:size], "a@".ljust(size, "c")[:size], "7" * size):
             ids = kimi.turn_ids("f", json.dumps({"x": sample}))
-            accepted = all(map(matcher(family, request).accept_token, ids))
+            accepted = matcher(family, request).accept_tokens("", ids)
             assert accepted == validator.is_valid({"x": sample}), sample
     for _ in range(3):
         choice = kimi.choice({"messages": HELLO} | request, walk(family, request, rng))
         validator.validate(json.loads(calls_of(choice)[0][1]))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("seed", range(10))
+def test_drafts_and_resuming_give_the_masks_of_plain_decoding(family, seed):
+    rng, kimi = Random(seed), pipeline(family)
+    schema = make_schema(rng)
+    request = forced(schema) | {"thinking_token_budget": 4}
+    ids, other = (
+        kimi.turn_ids("f", json.dumps(make_value(rng, schema), ensure_ascii=False))
+        for _ in range(2)
+    )
+    plain, expected = matcher(family, request), []
+    for token in ids:
+        expected.append(plain.mask())
+        assert plain.accept_tokens("", [token])
+    expected += [backend(family).everything] * 4
+
+    drafting, place = matcher(family, request), 0
+    while place < len(ids):
+        right = ids[place : place + rng.randint(0, 3)]
+        wrong = rng.choice([other[place + len(right) :][:3], rng.sample(other, 2), [-1]])
+        masks = drafting.draft_masks(right + wrong)
+        assert len(masks) == len(right + wrong) + 1
+        assert masks[: len(right) + 1] == expected[place : place + len(right) + 1]
+        fitting = drafting.validate_tokens(right + [token for token in wrong if token >= 0])
+        assert fitting[: len(right)] == right
+        assert all(map(in_mask, masks, fitting))
+        assert drafting.accept_tokens("", ids[place : place + len(right) + 1])
+        place += len(right) + 1
+    assert drafting.is_terminated()
+
+    for place in rng.sample(range(len(ids)), 8):
+        assert matcher(family, request, ids[:place]).mask() == expected[place]

@@ -1,20 +1,176 @@
-"""xgrammar over our vocabulary."""
+"""Following a turn's grammar token by token. Nothing here imports vLLM."""
 
-import xgrammar
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from itertools import takewhile
+from time import perf_counter
 
-from app.kimi.vocabulary import Vocabulary
+from app.engine.vllm.grammar_backend import Allowed, Compiled, GrammarBackend
+from app.kimi.grammar.spec import GrammarSpec
 
-CACHE_BYTES = 512 << 20
+logger = logging.getLogger("vllm.kimi_serve")  # under vLLM's logger, which has the handlers
+
+# What one request's masks may add to each step of the whole batch, on average and in a burst.
+MASK_SECONDS_PER_STEP, MASK_SECONDS_BURST = 0.0005, 0.05
+MAX_STEPS_OUT = 50  # so that a pause of the whole process does not stall a stream
 
 
-def grammar_compiler(
-    vocabulary: Vocabulary, stop_ids: list[int], vocab_size: int
-) -> xgrammar.GrammarCompiler:
-    """A compiler in which only `Token(id)` matches a control token.
+def start_matcher(
+    backend: GrammarBackend, grammar: str, generated: Sequence[int] = ()
+) -> "Future[Matcher]":
+    """A matcher that stands after `generated`. It is ready at once if the grammar is cached."""
+    spec = GrammarSpec.parse(grammar)
+    matcher: Future[Matcher] = Future()
 
-    Given their usual spelling, xgrammar would let control tokens into any string. Here they are
-    spelled with a byte that UTF-8 never uses, while text that spells a marker stays legal.
-    """
-    pieces = [piece or b"\xff%d" % token for token, piece in enumerate(vocabulary.pieces)]
-    info = xgrammar.TokenizerInfo(pieces, vocab_size=vocab_size, stop_token_ids=stop_ids)
-    return xgrammar.GrammarCompiler(info, cache_limit_bytes=CACHE_BYTES)
+    def finish(compiled: Future[Compiled]) -> None:
+        try:
+            matcher.set_result(Matcher(backend, compiled.result(), spec.thinking_budget, generated))
+        except ValueError as error:
+            matcher.set_exception(error)
+
+    backend.compiled(spec.lark).add_done_callback(finish)
+    return matcher
+
+
+class Matcher:
+    """One request's position in its grammar."""
+
+    def __init__(
+        self,
+        backend: GrammarBackend,
+        compiled: Compiled,
+        thinking_budget: int | None,
+        generated: Sequence[int],
+    ) -> None:
+        self._backend, self._compiled = backend, compiled
+        self._parser = compiled.matcher.deep_copy()
+        self._parsed = 0  # tokens that the parser has consumed
+        self._free_token: int | None = None  # set while the request is inside free text
+        self._reasoning_left = math.inf if thinking_budget is None else thinking_budget
+        self._ended = self._failed = False
+        self._allowed: Allowed | None = None
+        self._mask: bytes | None = None  # of the next token, once it is known
+        self._credit_seconds = MASK_SECONDS_BURST
+        if not self.accept_tokens("", generated):
+            raise ValueError("the tokens generated before the failover do not fit the grammar")
+
+    def mask(self) -> bytes:
+        if self._mask is None:
+            self._mask = self._compute_mask()
+        return self._mask
+
+    def draft_masks(self, drafts: Sequence[int]) -> list[bytes]:
+        """The mask before each draft token and after the last. The masks past a draft that does
+        not fit, or past vLLM's padding of -1, allow everything: they are never used."""
+        masks = [self.mask()]
+        with self._looking_ahead():
+            for token in drafts:
+                if token < 0 or not self._accept(token):
+                    break
+                masks.append(self.mask())
+        return masks + [self._backend.everything] * (len(drafts) + 1 - len(masks))
+
+    def steps_to_sit_out(self) -> int:
+        """Call this once a step. It is 0 unless the request's masks have been slow for a while."""
+        if self._credit_seconds >= MASK_SECONDS_BURST:
+            return 0
+        self._credit_seconds += MASK_SECONDS_PER_STEP
+        if self._credit_seconds >= 0:
+            return 0
+        steps = min(math.ceil(-self._credit_seconds / MASK_SECONDS_PER_STEP), MAX_STEPS_OUT)
+        self._credit_seconds = max(0.0, self._credit_seconds + steps * MASK_SECONDS_PER_STEP)
+        return steps
+
+    # vLLM's StructuredOutputManager calls the next three.
+
+    def accept_tokens(self, request_id: str, tokens: Sequence[int]) -> bool:
+        return all(map(self._accept, tokens))
+
+    def validate_tokens(self, tokens: Sequence[int]) -> list[int]:
+        """The leading tokens that fit."""
+        with self._looking_ahead():
+            return list(takewhile(self._accept, tokens))
+
+    def is_terminated(self) -> bool:
+        return self._ended
+
+    def _accept(self, token: int) -> bool:
+        backend = self._backend
+        if self._free_token is not None and backend.is_ordinary[token]:
+            return self._free_token == backend.text_token or self._spend_reasoning_token()
+        if self._ended or self._failed:
+            return True
+        if token in backend.stop_ids:
+            self._ended, self._mask = self._parser.is_accepting(), None
+            return self._ended or self._check_for_failure()
+        if self._parse(token):
+            self._free_token = None
+            return True
+        if backend.is_ordinary[token]:
+            for free_token in (backend.text_token, backend.reasoning_token):
+                if (free_token == backend.text_token or self._reasoning_left) and self._parse(
+                    free_token
+                ):
+                    self._free_token = free_token
+                    return self._accept(token)
+        return self._check_for_failure()
+
+    def _parse(self, token: int) -> bool:
+        if not self._parser.try_consume_tokens([token]):
+            return False
+        self._parsed += 1
+        self._mask = None
+        return True
+
+    def _spend_reasoning_token(self) -> bool:
+        if not self._reasoning_left:
+            return False
+        self._reasoning_left -= 1
+        if not self._reasoning_left:
+            self._mask = None
+        return True
+
+    def _compute_mask(self) -> bytes:
+        backend = self._backend
+        if self._ended or self._failed:
+            return backend.everything
+        started, previous = perf_counter(), self._allowed
+        self._allowed = allowed = backend.allowed(self._parser, previous)
+        elapsed = perf_counter() - started
+        self._credit_seconds -= elapsed
+        self._compiled.mask_seconds += elapsed
+        if allowed is not previous and self._check_for_failure():
+            return backend.everything
+        free_token = self._free_token or allowed.free_token
+        if free_token is None or (
+            free_token == backend.reasoning_token and not self._reasoning_left
+        ):
+            return allowed.mask
+        return backend.with_free_text(allowed.mask)
+
+    def _check_for_failure(self) -> bool:
+        """Past one of its limits, llguidance allows only the end of the turn. It is better to let
+        the model finish unconstrained: the Parser still checks the call."""
+        if self._parser.is_error() and not self._failed:
+            logger.warning("A grammar passed a limit of llguidance; its turn goes on unconstrained")
+            self._failed, self._free_token, self._mask = True, None, None
+            self._compiled.mask_seconds = math.inf
+        return self._failed
+
+    @contextmanager
+    def _looking_ahead(self) -> Iterator[None]:
+        before = self._free_token, self._reasoning_left, self._ended, self._mask
+        parsed, computing = self._parsed, self._compiled.mask_seconds
+        yield
+        if self._failed:
+            return
+        self._free_token, self._reasoning_left, self._ended, self._mask = before
+        if self._parsed > parsed:
+            self._parser.rollback(self._parsed - parsed)
+            self._parsed = parsed
+            if self._compiled.mask_seconds != computing:
+                # llguidance keeps its last mask under a key that a rollback makes ambiguous.
+                self._mask = self._compute_mask()

@@ -1,64 +1,77 @@
 """What runs inside vLLM's engine core process: vLLM's own scheduler, with our grammar backend.
 
-The scheduler class is the one hook that vLLM offers into that process, and it is handed the
-manager of grammars. Scheduling itself is unchanged.
+The scheduler class is the one hook that vLLM offers into that process. Besides the order of
+prefills, it changes one thing: a request whose masks are slow sits out steps, to slow only itself.
 """
 
 import multiprocessing
 import os
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import msgspec
-import xgrammar
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend, XgrammarGrammar
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.engine import EngineCoreEventType
+from vllm.v1.request import Request
 
 from app.engine.vllm.arguments import OUR_KEY
-from app.engine.vllm.matcher import grammar_compiler
+from app.engine.vllm.grammar import CompactGrammarOutput, detach_grammar
+from app.engine.vllm.grammar_backend import GrammarBackend
+from app.engine.vllm.matcher import Matcher, start_matcher
 from app.engine.vllm.prefill_order import ShortPrefillsFirst
 from app.kimi.families import FAMILIES
 from app.kimi.vocabulary import load_vocabulary
 
-BACKEND = "xgrammar"
-COMPILING_THREADS = 4  # so that one slow grammar does not hold up the others
-
-
-class GrammarSpec(msgspec.Struct):
-    structural_tag: str
-    written: list[int]  # a resumed request's matcher starts after these tokens
-
-
-class ResumableBackend(XgrammarBackend):
-    def __post_init__(self) -> None:
-        ours = self.vllm_config.additional_config[OUR_KEY]
-        family = FAMILIES[ours["family"]]
-        vocabulary = load_vocabulary(ours["vocabulary"], family)
-        stop_ids = vocabulary.stop_ids(family.format)
-        self.compiler = grammar_compiler(vocabulary, stop_ids, self.vocab_size)
-
-    def compile_grammar(self, request_type: Any, grammar_spec: str, **_: Any) -> XgrammarGrammar:
-        spec = msgspec.json.decode(grammar_spec, type=GrammarSpec)
-        compiled = self.compiler.compile_structural_tag(spec.structural_tag)
-        matcher = xgrammar.GrammarMatcher(compiled)
-        if not all(map(matcher.accept_token, spec.written)):
-            raise ValueError("the tokens written before the failover do not fit the grammar")
-        return XgrammarGrammar(vocab_size=self.vocab_size, matcher=matcher, ctx=compiled)
-
-    def destroy(self) -> None:
-        del self.compiler
+# llguidance compiles by recursion. The Renderer has compiled each grammar on a smaller stack.
+THREAD_STACK_BYTES = 64 << 20
 
 
 class KimiScheduler(ShortPrefillsFirst):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        config, manager = self.vllm_config, self.structured_output_manager
-        vocab_size = config.model_config.get_vocab_size()
-        manager.backends[BACKEND] = ResumableBackend(config, None, vocab_size)
-        manager.executor = ThreadPoolExecutor(COMPILING_THREADS)
+        config = self.vllm_config
+        ours = config.additional_config[OUR_KEY]
+        family = FAMILIES[ours["family"]]
+        vocabulary = load_vocabulary(ours["vocabulary"], family)
+        self._grammar_backend = GrammarBackend(
+            vocabulary, vocabulary.stop_ids(family.format), config.model_config.get_vocab_size()
+        )
+        self._masks_per_request = 1 + config.num_speculative_tokens
+        self.structured_output_manager.grammar_init = self._start_grammar  # PRIVATE: vllm
         threading.Thread(target=_exit_with_parent, daemon=True).start()
+        threading.stack_size(THREAD_STACK_BYTES)
+
+    def _start_grammar(self, request: Request) -> None:
+        """Runs on the core's input thread. vLLM holds the request until the future is done."""
+        structured = request.structured_output_request
+        matcher = start_matcher(self._grammar_backend, *detach_grammar(structured.params))
+        if not matcher.done():  # the Engine reports the time between two QUEUED as the grammar's
+            matcher.add_done_callback(lambda _: request.record_event(EngineCoreEventType.QUEUED))
+        structured.grammar = matcher
+
+    def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
+        """As vLLM's, which fills a row of a tensor for each request at each step."""
+        if not scheduler_output.has_structured_output_requests:
+            return None
+        drafts, width = scheduler_output.scheduled_spec_decode_tokens, self._masks_per_request
+        padding = [self._grammar_backend.everything] * width
+        request_ids, masks = [], []
+        for request_id in scheduler_output.num_scheduled_tokens:
+            request = self.requests.get(request_id)
+            if not request or not request.structured_output_request or request.is_prefill_chunk:
+                continue
+            matcher: Matcher = request.structured_output_request.grammar
+            request_ids.append(request_id)
+            if width == 1:
+                masks.append(matcher.mask())
+            else:
+                masks += (matcher.draft_masks(drafts.get(request_id, ())) + padding)[:width]
+            if steps := matcher.steps_to_sit_out():
+                request.next_decode_eligible_step = max(
+                    request.next_decode_eligible_step, self.current_step + 1 + steps
+                )
+        return CompactGrammarOutput(request_ids, masks) if request_ids else None
 
 
 class AsyncKimiScheduler(KimiScheduler, AsyncScheduler):

@@ -1,6 +1,5 @@
-"""A turn's grammar, as an xgrammar structural tag over token ids.
+"""The grammar of a turn, in llguidance's Lark syntax.
 
-Schemas are compiled here, not by xgrammar's `json_schema`, which fixes the order of keys (or else
-stops checking `required`) and forbids escapes in strings of bounded length. A model that writes
-its keys in another order would then silently lose arguments.
+Schemas are compiled here and not by llguidance's `%json`, which fixes the order of keys, refuses
+`\\u` escapes, rejects valid numbers near a fractional bound, and cannot write K3's arguments.
 """

@@ -1,77 +1,86 @@
 """Rules for one tool call, in each format's syntax."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from app.kimi.formats import Format, State, escape_attribute
+from app.kimi.grammar.members import Members, MemberSyntax
 from app.kimi.grammar.rules import Ref, Rules, Symbols, literal
-from app.kimi.grammar.strings import IN_ATTRIBUTE, RAW, Strings
-from app.kimi.grammar.values import Members, Values, space_rule
-from app.kimi.vocabulary import Vocabulary
-from app.schema.normalize import Branch
+from app.kimi.grammar.strings import IN_ATTRIBUTE, RAW
+from app.kimi.grammar.values import Values
+from app.schema.normalize import Branch, Node
 
 
 class Syntax:
-    """Spells a format's markers as symbols."""
+    """Writes a format's markers and calls as symbols."""
 
-    def __init__(self, rules: Rules, format: Format, vocabulary: Vocabulary) -> None:
-        self._rules, self._format, self._control = rules, format, vocabulary.control
+    def __init__(self, rules: Rules, format: Format, control_ids: Mapping[str, int]) -> None:
+        self._rules, self._format, self._control_ids = rules, format, control_ids
+        # The whitespace that may stand beside a marker.
+        self.padding: Symbols = [] if format.brackets else [r"/[ \n]{1,2}/?"]
 
     def marker(self, marker: str, *attributes: str) -> Symbols:
         token, tag = self._format.split(marker)
-        opening = f"Token({self._control[token]})"
+        opening = f"<[{self._control_ids[token]}]>"
         if not tag:
             return [opening]
-        return [opening, literal(tag), *attributes, f"Token({self._control[self._format.tag_end]})"]
+        return [
+            opening,
+            literal(tag),
+            *attributes,
+            f"<[{self._control_ids[self._format.tag_end]}]>",
+        ]
 
     def _edge(self, source: State, target: State, *attributes: str) -> Symbols:
         return self.marker(self._format.marker(source, target), *attributes)
 
-    def padding(self) -> Symbols:
-        """The whitespace that may stand beside a marker."""
+    def any_call(self, calls: list[Ref]) -> Symbols:
+        """One of `calls`, after the opening that they share. The parser then holds an item for
+        each tool only while the name is being written."""
+        choice = self._rules.rule("calls", lambda: ([call] for call in calls))
         if self._format.brackets:
-            return []
-        return [space_rule(self._rules, 2, '("functions." | "{")', r" \n")]
+            return [*self._edge(State.TOOLS, State.CALL)[:-1], choice]
+        return [*self._edge(State.TOOLS, State.CALL_ID), *self.padding, choice]
 
     def call(self, name: str, values: Values) -> Ref:
+        """A call from the tool's name on."""
         objects = [b for b in values.schema.branches(values.schema.root) if b.type == "object"]
         write = self._with_elements if self._format.brackets else self._with_json
         return self._rules.rule(values, lambda: (write(name, values, b) for b in objects))
 
     def _with_json(self, name: str, values: Values, arguments: Branch) -> Symbols:
-        pad = self.padding()
+        call_id = self._rules.terminal(f"{literal(f'functions.{name}:')} /[0-9]{{1,9}}/")
         return [
-            *self._edge(State.TOOLS, State.CALL_ID),
-            *pad, literal(f"functions.{name}:"), "[0-9]{1,9}", *pad,
+            call_id, *self.padding,
             *self._edge(State.CALL_ID, State.JSON),
-            *pad, values.branch(arguments), *pad,
+            *self.padding, values.branch(arguments), *self.padding,
             *self._edge(State.JSON, State.TOOLS),
         ]  # fmt: skip
 
     def _with_elements(self, name: str, values: Values, arguments: Branch) -> Symbols:
         values.unenforced |= arguments.unenforced | ({"enum"} if arguments.values else set())
 
-        def element(key: str | frozenset[str], node: Any) -> Iterator[Symbols]:
+        def element(key: str | frozenset[str], node: Node) -> Iterator[Symbols]:
             if isinstance(key, str):
-                named: Symbols = [literal(f' key="{escape_attribute(key)}"')]
+                named = literal(f' key="{escape_attribute(key)}"')
             else:
-                named = [literal(' key="'), Strings(self._rules, IN_ATTRIBUTE).other_than(key)]
+                named = self._rules.terminal(IN_ATTRIBUTE.other_than(key, prefix=" key="))
             for branch in values.schema.branches(node):
                 kind = "number" if branch.type == "integer" else branch.type
                 yield [
-                    *self._edge(State.CALL, State.VALUE, *named, literal(f' type="{kind}"')),
-                    self._raw(values, branch) if kind == "string" else values.branch(branch),
+                    *self._edge(State.CALL, State.VALUE, named, literal(f' type="{kind}"')),
+                    self._raw_string(values, branch) if kind == "string" else values.branch(branch),
                     *self._edge(State.VALUE, State.CALL),
                 ]
 
-        heading = literal(f' tool="{escape_attribute(name)}" index="'), "[1-9] [0-9]{0,3}", r'"\""'
-        members = Members(values, arguments, element, [], self._edge(State.CALL, State.TOOLS))
-        return [*self._edge(State.TOOLS, State.CALL, *heading), members.start()]
+        end = self._edge(State.CALL, State.TOOLS)
+        syntax = MemberSyntax(member=element, separator=[], end=end, empty_end=end)
+        return [
+            literal(f' tool="{escape_attribute(name)}"'),
+            '/ index="[1-9][0-9]{0,3}"/',
+            self._edge(State.TOOLS, State.CALL)[-1],
+            Members(self._rules, arguments, syntax, values.unenforced).rule(),
+        ]
 
-    def _raw(self, values: Values, branch: Branch) -> Ref:
+    def _raw_string(self, values: Values, branch: Branch) -> Ref:
         values.unenforced |= branch.unenforced
-        if branch.values is None:
-            return values.string(branch, Strings(self._rules, RAW))
-        return self._rules.rule(
-            (RAW, branch), lambda: ([literal(v)] for v in values.listed(branch))
-        )
+        return self._rules.rule((RAW, branch), lambda: values.string(branch, RAW))

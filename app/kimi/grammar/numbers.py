@@ -1,101 +1,112 @@
-"""Rules for JSON numbers within bounds, compared with the bounds digit by digit."""
+"""Terminals for JSON numbers within bounds, which are compared digit by digit.
+
+llguidance's own ranges will not do: with a maximum of 99.99 they reject 99.9, they allow no
+exponent, and they fail on the bounds of a 64-bit integer.
+"""
 
 import math
 from collections.abc import Iterator
 from decimal import Decimal
 
-from app.kimi.grammar.rules import Ref, Rules, Symbols
+from app.kimi.grammar.rules import Rules, repetition
 from app.schema.normalize import Bound
 
-_FRACTION = '("." [0-9]+)?'
-_ZERO: Bound = (Decimal(0), False)
+_FRACTION = r"(\.[0-9]+)?"
+_ZERO = Bound(Decimal(0), exclusive=False)
 _EXPONENTS = range(-30, 31)
 
 
-def number_rule(rules: Rules, whole: bool, low: Bound | None, high: Bound | None) -> Ref:
-    if whole:
-        low = low and (Decimal(math.floor(low[0]) + 1 if low[1] else math.ceil(low[0])), False)
-        high = high and (Decimal(math.ceil(high[0]) - 1 if high[1] else math.floor(high[0])), False)
+def number_terminals(
+    rules: Rules, integer: bool, low: Bound | None, high: Bound | None
+) -> Iterator[str]:
+    """Alternatives that together match the numbers in the range."""
+    if low is None and high is None:
+        rest = "" if integer else _FRACTION + "([eE][+-]?[0-9]{1,3})?"
+        yield rules.terminal(f"/-?(0|[1-9][0-9]*){rest}/")
+        return
+    if integer:
+        low, high = _first_integer(low), _negated(_first_integer(_negated(high)))
+    for positive in _Magnitudes(rules, integer).between(max(low or _ZERO, _ZERO), high):
+        yield rules.terminal(positive)
+    smallest = max(_negated(high) or _ZERO, Bound(Decimal(0), exclusive=True))
+    for magnitude in _Magnitudes(rules, integer).between(smallest, _negated(low)):
+        yield rules.terminal(f'"-" {magnitude}')
 
-    def build() -> Iterator[Symbols]:
-        if low is None and high is None:
-            tail = "" if whole else f" {_FRACTION} ([eE] [+-]? [0-9] [0-9]? [0-9]?)?"
-            yield [f'"-"? ("0" | [1-9] [0-9]*){tail}']
-            return
-        yield from _Magnitudes(rules, whole, max(low or _ZERO, _ZERO), high).alternatives()
-        smallest = max(_negated(high) or _ZERO, (Decimal(0), True))
-        for symbols in _Magnitudes(rules, whole, smallest, _negated(low)).alternatives():
-            yield ['"-"', *symbols]
 
-    return rules.rule(("number", whole, low, high), build)
+def _first_integer(low: Bound | None) -> Bound | None:
+    if low is None:
+        return None
+    first = math.floor(low.value) + 1 if low.exclusive else math.ceil(low.value)
+    return Bound(Decimal(first), exclusive=False)
 
 
 def _negated(bound: Bound | None) -> Bound | None:
-    return bound and (bound[0].copy_negate(), bound[1])
+    return None if bound is None else Bound(bound.value.copy_negate(), bound.exclusive)
 
 
 class _Magnitudes:
-    """Unsigned numbers from `low` to `high`."""
+    """Lark expressions for unsigned numbers. A number's width is its digits before the point."""
 
-    def __init__(self, rules: Rules, whole: bool, low: Bound, high: Bound | None) -> None:
-        self._rules, self._whole, self._low, self._high = rules, whole, low, high
+    def __init__(self, rules: Rules, integer: bool) -> None:
+        self._rules, self._integer = rules, integer
+        self._fraction = "" if integer else _FRACTION
 
-    def alternatives(self) -> Iterator[Symbols]:
-        low, high = self._low, self._high
-        if high and high[0] < low[0]:
+    def between(self, low: Bound, high: Bound | None) -> Iterator[str]:
+        if high is not None and high.value < low.value:
             return
-        shortest, longest = _width(low), high and _width(high)
-        yield [self._digits(shortest, 0, low, high if longest == shortest else None)]
-        if longest and longest > shortest:
-            yield [self._digits(longest, 0, None, high)]
-        if not longest or longest > shortest + 1:
-            count = f"{{{shortest},{longest - 2 if longest else ''}}}"
-            yield [f"[1-9] [0-9]{count}", *([] if self._whole else [_FRACTION])]
-        decades = [e for e in _EXPONENTS if self._holds_decade(e)]
-        if decades and not self._whole:
-            spelled = (
-                f'"{"-" if e < 0 else "+"}"{"" if e < 0 else "?"} "0"? "{abs(e)}"' for e in decades
-            )
-            yield [f"[1-9] {_FRACTION} [eE] ({' | '.join(spelled)})"]
+        narrowest, widest = _width(low), None if high is None else _width(high)
+        edges = [self._digits(narrowest, 0, low, high if widest == narrowest else None)]
+        if widest is not None and widest > narrowest:
+            edges.append(self._digits(widest, 0, None, high))
+        yield from filter(None, edges)
+        if widest is None or widest > narrowest + 1:
+            count = repetition(narrowest, None if widest is None else widest - 2)
+            yield f"/[1-9][0-9]{count}{self._fraction}/"
+        if not self._integer and (exponents := "|".join(_exponents_within(low, high))):
+            yield f"/[1-9]{_FRACTION}[eE]({exponents})/"
 
-    def _holds_decade(self, exponent: int) -> bool:
-        start = Decimal(10) ** exponent
-        return (start, False) >= self._low and (not self._high or start * 10 <= self._high[0])
+    def _digits(self, width: int, place: int, low: Bound | None, high: Bound | None) -> str | None:
+        """The rest of a number from `place` on, or None if no rest fits. A bound is passed only
+        while the digits so far equal its own."""
+        low_digits, high_digits = _significant_digits(low), _significant_digits(high)
+        if low is not None and not low.exclusive and place >= len(low_digits):
+            low = None
+        if low is None and high is None:
+            return "/[0-9]*/" if place > width else f"/[0-9]{{{width - place}}}{self._fraction}/"
+        if place > width and place >= max(len(low_digits), len(high_digits)):
+            if high is None:
+                return "/0*[1-9][0-9]*/"
+            return None if low is not None or high.exclusive else "/0*/"
 
-    def _digits(self, width: int, place: int, low: Bound | None, high: Bound | None) -> Ref:
-        """The rest of a number with `width` whole digits. A bound is given only while the digits
-        so far equal its own."""
-        lows, highs = _significant(low), _significant(high)
-        place = min(place, max(width + 1, len(lows), len(highs)))
-
-        def build() -> Iterator[Symbols]:
-            if place >= width:
-                under = low and (low[1] or len(lows) > place)
-                over = high and high[1] and len(highs) <= place
-                if not (under or over):
-                    yield []
-                if self._whole:
-                    return
-            first = int(lows[place : place + 1] or 0) if low else int(place == 0 and width > 1)
-            last = int(highs[place : place + 1] or 0) if high else 9
-            groups: dict[Ref, str] = {}
+        options = []
+        too_high = high is not None and high.exclusive and place >= len(high_digits)
+        if place >= width and low is None and not too_high:
+            options.append('""')
+        if place < width or not self._integer:
+            first = int(low_digits[place : place + 1] or 0) if low else int(place == 0 < width - 1)
+            last = int(high_digits[place : place + 1] or 0) if high else 9
+            groups: dict[tuple[Bound | None, Bound | None], str] = {}
             for digit in range(first, last + 1):
-                rest = self._digits(
-                    width,
-                    place + 1,
-                    low if digit == first else None,
-                    high if digit == last else None,
-                )
-                groups[rest] = groups.get(rest, "") + str(digit)
-            for rest, digits in groups.items():
-                yield [*(['"."'] if place == width else []), f"[{digits}]", rest]
+                bounds = low if digit == first else None, high if digit == last else None
+                groups[bounds] = groups.get(bounds, "") + str(digit)
+            point = r"\." if place == width else ""
+            for bounds, digits in groups.items():
+                if rest := self._digits(width, place + 1, *bounds):
+                    options.append(f"/{point}[{digits}]/ {rest}")
+        return self._rules.terminal(" | ".join(options)) if options else None
 
-        return self._rules.rule(("digits", self._whole, width, place, low, high), build)
+
+def _exponents_within(low: Bound, high: Bound | None) -> Iterator[str]:
+    """The exponents for which every mantissa from 1 to 10 is in range."""
+    for exponent in _EXPONENTS:
+        start = Decimal(10) ** exponent
+        if Bound(start, exclusive=False) >= low and (high is None or start * 10 <= high.value):
+            yield f"-0?{-exponent}" if exponent < 0 else rf"\+?0?{exponent}"
 
 
 def _width(bound: Bound) -> int:
-    return max(1, bound[0].adjusted() + 1) if bound[0] else 1
+    return max(1, bound.value.adjusted() + 1) if bound.value else 1
 
 
-def _significant(bound: Bound | None) -> str:
-    return f"{bound[0].copy_abs():f}".replace(".", "").rstrip("0") if bound else ""
+def _significant_digits(bound: Bound | None) -> str:
+    return "" if bound is None else f"{bound.value.copy_abs():f}".replace(".", "").rstrip("0")

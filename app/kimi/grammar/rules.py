@@ -1,85 +1,123 @@
-"""A set of EBNF rules, built on demand."""
+"""A set of Lark rules and terminals, built on demand.
+
+llguidance's lexer takes the longest match and never backtracks. So wherever two alternatives can
+match the same text, both must split it into terminals at the same places.
+"""
 
 import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 
-class Ref(str):
-    """A rule's name. Any other symbol is a terminal, already written in EBNF."""
+class Ref(NamedTuple):
+    """One use of a rule."""
 
-    __slots__ = ()
+    name: str
+    text: str  # as it is written in the grammar
+
+    def repeated(self, min_count: int, max_count: int | None) -> "Ref":
+        return Ref(self.name, self.text + repetition(min_count, max_count))
+
+    def given(self, parameter: str) -> "Ref":
+        """A use of a parametric rule."""
+        return Ref(self.name, f"{self.name}::{parameter}")
+
+    def as_precondition(self) -> "Ref":
+        """Matches no text, but removes its alternative if the rule can never be completed."""
+        return Ref(self.name, "")
 
 
-Symbols = Sequence[str]
+Symbol = Ref | str  # a string is a terminal, a control token, or a final `%if` condition
+Symbols = Sequence[Symbol]
 Alternatives = Iterable[Symbols]
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text)
+
+
+def repetition(min_count: int, max_count: int | None) -> str:
+    return f"{{{min_count},{'' if max_count is None else max_count}}}"
 
 
 class Rules:
     def __init__(self) -> None:
-        self._names: dict[Hashable, Ref] = {}
-        self._pending: list[tuple[Ref, Callable[[], Alternatives], str, str]] = []
+        self._refs: dict[Hashable, Ref] = {}
+        self._pending: list[tuple[str, Callable[[], Alternatives]]] = []
+        self._parametric: set[str] = set()
         self._lines: dict[str, str] = {}
+        self._terminals: dict[str, str] = {}
         self._count = 0
 
+    def terminal(self, expression: str) -> str:
+        """The name of a terminal, which the lexer matches as one regular expression."""
+        return self._terminals.setdefault(expression, f"T{len(self._terminals)}")
+
     def rule(
-        self, key: Hashable, build: Callable[[], Alternatives], option: str = "", then: str = ""
+        self, key: Hashable, build: Callable[[], Alternatives], *, parametric: bool = False
     ) -> Ref:
-        """The rule for `key`. It is built later, so rules may refer to each other freely.
-
-        `then` says what must follow the rule. It changes no result, but lets xgrammar decide
-        most tokens when it compiles, and not at every step.
-        """
-        if key not in self._names:
+        """The rule for `key`. `build` runs later, so rules may refer to each other freely."""
+        if key not in self._refs:
             self._count += 1
-            self._names[key] = name = Ref(f"r{self._count}")
-            self._pending.append((name, build, option and f"[{option}]", then and f" (={then})"))
-        return self._names[key]
+            name = f"r{self._count}"
+            self._refs[key] = Ref(name, name)
+            self._pending.append((name, build))
+            if parametric:
+                self._parametric.add(name)
+        return self._refs[key]
 
-    def settle(self, root: Ref, spend: Callable[[int], None]) -> bool:
-        """Builds what is pending, and tells whether any text matches `root`.
+    def sequence(self, *symbols: Symbol) -> Ref:
+        return self.rule(symbols, lambda: [symbols])
 
-        Alternatives that can never be completed are removed, so a model cannot enter one.
+    def build_pending(self, root: Ref, spend: Callable[[int], None]) -> bool:
+        """Builds the pending rules, and returns whether any text matches `root`.
+
+        Alternatives that can never be completed are removed, so that a model cannot enter one.
         """
-        built: dict[str, tuple[list[Symbols], str, str]] = {}
+        built: dict[str, list[Symbols]] = {}
         try:
             while self._pending:
-                name, build, option, then = self._pending.pop()
-                built[name] = list(build()), option, then
-                spend(1 + len(built[name][0]) // 4)
-            alive = self._completable({name: entry[0] for name, entry in built.items()})
-            for rule, symbol_lists in alive.items():
-                body = " | ".join(" ".join(symbols) or '""' for symbols in symbol_lists)
-                self._lines[rule] = f"{rule}{built[rule][1]} ::= {body}{built[rule][2]}"
+                name, build = self._pending.pop()
+                built[name] = list(build())
+                spend(1 + len(built[name]) // 4)
         except BaseException:
             self._pending.clear()
-            self._names = {key: name for key, name in self._names.items() if name in self._lines}
+            self._refs = {key: ref for key, ref in self._refs.items() if ref.name in self._lines}
             raise
-        return root in self._lines
+        for name, alternatives in self._completable(built).items():
+            head = f"{name}::_" if name in self._parametric else name
+            self._lines[name] = f"{head}: {' | '.join(map(_written, alternatives))}"
+        return root.name in self._lines
 
     def _completable(self, rules: dict[str, list[Symbols]]) -> dict[str, list[Symbols]]:
-        alive: dict[str, list[Symbols]] = defaultdict(list)
+        completable: dict[str, list[Symbols]] = defaultdict(list)
         waiting: dict[str, list[tuple[str, Symbols, set[str]]]] = defaultdict(list)
         ready: list[tuple[str, Symbols]] = []
         for name, alternatives in rules.items():
             for symbols in alternatives:
-                needs: set[str] = {s for s in symbols if type(s) is Ref and s not in self._lines}
+                needs = {
+                    s.name for s in symbols if isinstance(s, Ref) and s.name not in self._lines
+                }
                 for need in needs:
                     waiting[need].append((name, symbols, needs))
                 if not needs:
                     ready.append((name, symbols))
         while ready:
             name, symbols = ready.pop()
-            alive[name].append(symbols)
+            completable[name].append(symbols)
             for user, user_symbols, needs in waiting.pop(name, ()):
                 needs.discard(name)
                 if not needs:
                     ready.append((user, user_symbols))
-        return alive
+        return completable
 
-    def ebnf(self, root: Ref) -> str:
-        return "\n".join([f"root ::= {root}", *self._lines.values(), ""])
+    def lark(self, root: Ref) -> str:
+        # Without `no_forcing`, llguidance would allow only one tokenization of a fixed text.
+        header = ['%llguidance {"no_forcing": true}', f"start: {root.text}"]
+        terminals = (f"{name}: {expression}" for expression, name in self._terminals.items())
+        return "\n".join([*header, *self._lines.values(), *terminals, ""])
+
+
+def _written(symbols: Symbols) -> str:
+    return " ".join(s.text if isinstance(s, Ref) else s for s in symbols).strip() or '""'

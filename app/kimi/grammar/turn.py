@@ -1,7 +1,6 @@
-"""The grammar of a whole turn: the format's regular edges, less those the request rules out."""
+"""The grammar of a whole turn: the format's regular edges, without those the request forbids."""
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -9,15 +8,12 @@ from msgspec import Struct
 from app.kimi.formats import CALL_STATES, Format, State
 from app.kimi.grammar.calls import Syntax
 from app.kimi.grammar.rules import Ref, Rules, Symbols
+from app.kimi.grammar.spec import REASONING, TEXT, GrammarSpec
 from app.kimi.grammar.values import Values
-from app.kimi.vocabulary import Vocabulary
 from app.protocol.conversation import AnswerFormat, Json, Tool
 from app.protocol.errors import invalid, over_limit
 from app.schema.normalize import Schema, SchemaTooLarge
 
-# No control token matches a character (see `engine/matcher.py`). `ExcludeToken` would do as well,
-# but costs 100 ms a step in a grammar that counts characters anywhere.
-_ANY_TEXT = "[^]*"
 _ANY_OBJECT: Json = {"type": "object"}
 
 
@@ -40,40 +36,45 @@ class Demands(Struct):
 
 
 class Grammar(Struct):
-    structural_tag: str
+    spec: GrammarSpec
     unenforced: list[str]  # places and keywords, with none of the caller's own text
 
 
 class _Progress(Enum):
+    """What the turn has produced so far."""
+
     FRESH = auto()
-    UNANSWERED = auto()  # the answer's place was left empty
+    UNANSWERED = auto()  # it passed the content without writing any
     ANSWERED = auto()
-    OPENED = auto()  # the tools block, which may not stay empty
+    OPENED = auto()  # it opened the tools block, which may not stay empty
     CALLED = auto()
 
 
-def build_grammar(format: Format, vocabulary: Vocabulary, demands: Demands, budget: int) -> Grammar:
-    return _Turn(format, vocabulary, demands, budget).grammar()
+def build_grammar(
+    format: Format, control_ids: Mapping[str, int], demands: Demands, budget: int
+) -> Grammar:
+    """`budget` is `limits.schema_expansion`."""
+    return _Turn(format, control_ids, demands, budget).grammar()
 
 
 class _Turn:
     def __init__(
-        self, format: Format, vocabulary: Vocabulary, demands: Demands, budget: int
+        self, format: Format, control_ids: Mapping[str, int], demands: Demands, budget: int
     ) -> None:
         self._format, self._demands = format, demands
         self._budget = budget
-        self._left = 4 * budget  # for all of the request's schemas together
+        self._request_budget = 4 * budget  # for all of the request's schemas together
         self._rules = Rules()
-        self._syntax = Syntax(self._rules, format, vocabulary)
+        self._syntax = Syntax(self._rules, format, control_ids)
         self._unenforced: list[str] = []
         self._calls = [self._call(tool) for tool in demands.tools]
         self._answer = demands.answer and self._json_answer(demands.answer)
 
     def grammar(self) -> Grammar:
         root = self._state(self._demands.start, _Progress.FRESH)
-        self._rules.settle(root, lambda _: None)
-        body = {"type": "grammar", "grammar": self._rules.ebnf(root)}
-        return Grammar(json.dumps({"type": "structural_tag", "format": body}), self._unenforced)
+        self._rules.build_pending(root, lambda _: None)
+        spec = GrammarSpec(self._rules.lark(root), self._demands.thinking_budget)
+        return Grammar(spec, self._unenforced)
 
     def _call(self, tool: Tool) -> Ref:
         demands = self._demands
@@ -84,7 +85,9 @@ class _Turn:
             return self._syntax.call(tool.name, values), values
 
         subject = f"the schema of the tool {tool.name[:128]!r}"
-        return self._compile(schema, rule, tool.where, subject, tool.strict, demands.must_call)
+        return self._compile(
+            schema, rule, tool.where, subject, strict=tool.strict, forced=demands.must_call
+        )
 
     def _json_answer(self, answer: AnswerFormat) -> Ref:
         schema = _ANY_OBJECT if answer.schema is None or answer.strict is False else answer.schema
@@ -93,7 +96,9 @@ class _Turn:
             values = Values(self._rules, root, one_line=True)
             return values.value(root.root), values
 
-        return self._compile(schema, rule, answer.where, "the schema", bool(answer.strict), True)
+        return self._compile(
+            schema, rule, answer.where, "the schema", strict=bool(answer.strict), forced=True
+        )
 
     def _compile(
         self,
@@ -101,26 +106,30 @@ class _Turn:
         rule: Callable[[Schema], tuple[Ref, Values]],
         where: str,
         subject: str,
+        *,
         strict: bool,
         forced: bool,
     ) -> Ref:
         """A schema's rule. What cannot be enforced is refused or loosened, as the request says."""
-        allowance = min(self._budget, self._left)
-        schema = Schema(root, allowance)
+        allowance = min(self._budget, self._request_budget)
+        schema = Schema(root, allowance, find_overlaps=True)
         try:
             ref, values = rule(schema)
-            possible, unenforced = self._rules.settle(ref, schema.spend), sorted(values.unenforced)
+            possible, unenforced = (
+                self._rules.build_pending(ref, schema.spend),
+                sorted(values.unenforced),
+            )
             if not possible and (strict or forced):
                 raise invalid(where, f"no JSON that can be written here fits {subject}")
-        except SchemaTooLarge:
+        except (SchemaTooLarge, RecursionError):
             if strict or forced:
                 raise over_limit(f"{where}, {subject}", "schema_expansion", self._budget) from None
             possible = False
-        self._left -= allowance - max(0, schema.budget)
+        self._request_budget -= allowance - max(0, schema.budget)
         if not possible:
             free = Schema(_ANY_OBJECT, 1_000)
             ref, unenforced = rule(free)[0], ["the whole schema"]
-            self._rules.settle(ref, free.spend)
+            self._rules.build_pending(ref, free.spend)
         if unenforced and strict:
             problem = f"{subject} is strict, but the grammar cannot enforce {', '.join(unenforced)}"
             raise invalid(where, problem)
@@ -132,33 +141,30 @@ class _Turn:
             for body, after in self._bodies(state, progress):
                 yield [*body, self._exits(state, after)]
             if state is State.MESSAGE and not self._format.brackets:  # the model skips <think>
-                yield [self._state(State.CONTENT, progress)]
+                padding = [] if self._answer or self._demands.must_call else self._syntax.padding
+                yield [*padding, self._state(State.CONTENT, progress)]
 
         return self._rules.rule((state, progress), build)
 
     def _bodies(self, state: State, progress: _Progress) -> Iterator[tuple[Symbols, _Progress]]:
-        demands, padding = self._demands, self._syntax.padding()
+        demands, padding = self._demands, self._syntax.padding
+        text = [f"{TEXT}?"]
         if state is State.REASONING:
-            yield self._text(demands.thinking_budget), progress
+            yield [f"{REASONING}?"], progress
         elif state is not State.CONTENT:
             yield padding, progress
         elif progress is _Progress.CALLED:
-            yield self._text() if demands.parallel and not self._answer else padding, progress
+            yield text if demands.parallel and not self._answer else padding, progress
         elif self._answer:
             yield padding, _Progress.UNANSWERED
             if not demands.must_call:
                 yield [self._answer], _Progress.ANSWERED
         elif demands.must_call and state in self._format.may_stop:
-            # Text that can end only with the turn would never end, since the turn may not.
+            # A model that wants to answer ends its text by ending the turn. That is forbidden
+            # here, so it would write on without end: allow it no text.
             yield padding, _Progress.UNANSWERED
         else:
-            yield self._text(), _Progress.ANSWERED
-
-    def _text(self, most_tokens: int | None = None) -> Symbols:
-        if most_tokens == 0:
-            return []
-        option = f"max_tokens={min(most_tokens, 2**30)}" if most_tokens else ""
-        return [self._rules.rule(("text", option), lambda: [[_ANY_TEXT]], option)]
+            yield text, _Progress.ANSWERED
 
     def _exits(self, state: State, progress: _Progress) -> Ref:
         def build() -> Iterator[Symbols]:
@@ -168,8 +174,8 @@ class _Turn:
             for marker, target in self._format.regular.get(state, {}).items():
                 if target in CALL_STATES:
                     if progress is _Progress.OPENED or self._demands.parallel:
-                        calls = self._rules.rule("calls", lambda: ([c] for c in self._calls))
-                        yield [calls, self._state(state, _Progress.CALLED)]
+                        call = self._syntax.any_call(self._calls)
+                        yield [*call, self._state(state, _Progress.CALLED)]
                 elif self._may_move(state, target, progress):
                     after = _Progress.OPENED if target is State.TOOLS else progress
                     yield [*self._syntax.marker(marker), self._state(target, after)]
