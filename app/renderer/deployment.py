@@ -11,36 +11,45 @@ from app.protocol.errors import ApiError
 from app.protocol.messages import Failure, Job, Submission
 from app.renderer.jobs import JobBuilder
 from app.transport.picker import Route
-from app.util import process
+from app.util import process, tracing
 
-# A larger request, or one with images, goes to a thread. Tiktoken and Pillow release the GIL.
+# A larger body is read and rendered on a thread. Tiktoken and Pillow release the GIL.
 INLINE_BYTES = 512 << 10
 
 
 class Renderer:
     def __init__(self, settings: Settings) -> None:
         process.collect_garbage_less_often()
-        self._rendering = JobBuilder(settings)
-        self._rendering.vocabulary.encode("Builds the encoder before the first request.")
+        tracing.start_exporter()
+        self._jobs = JobBuilder(settings)
+        self._jobs.vocabulary.encode("Builds the encoder before the first request.")
 
     async def render(self, submission: Submission, route: Route) -> Job | Failure:
         process.log_request(submission.context.id, "Rendering %d bytes", len(submission.body))
-        read, job = self._rendering.read, self._rendering.job
-        large = len(submission.body) > INLINE_BYTES
         try:
-            request = await asyncio.to_thread(read, submission) if large else read(submission)
-            if large or request.conversation.images():
-                return await asyncio.to_thread(job, submission, request)
-            return job(submission, request)
+            with tracing.span("Renderer", submission.context.traceparent):
+                return await self._job(submission)
         except ApiError as error:
             return Failure.of(error)
+
+    async def _job(self, submission: Submission) -> Job:
+        """A follow-up turn stays on the event loop, where it is cheapest."""
+        jobs, large = self._jobs, len(submission.body) > INLINE_BYTES
+        request = await asyncio.to_thread(jobs.read, submission) if large else jobs.read(submission)
+        grammar, cached = await jobs.grammars.get_async(*jobs.demands(submission, request))
+        # With a new grammar come new tools, whose part of the prompt is not cached either.
+        if large or request.has_media or not cached:
+            return await asyncio.to_thread(jobs.job_with, submission, request, grammar)
+        return jobs.job_with(submission, request, grammar)
 
     async def tokenize(self, submission: Submission, route: Route) -> Json | Failure:
         process.log_request(submission.context.id, "Tokenizing %d bytes", len(submission.body))
         try:
-            return await asyncio.to_thread(self._rendering.tokenize, submission)
+            with tracing.span("Renderer", submission.context.traceparent):
+                return await asyncio.to_thread(self._jobs.tokenize, submission)
         except ApiError as error:
             return Failure.of(error)
 
     async def ready(self, route: Route) -> None:
         """Readiness probe: any reply means that the replica is up."""
+        await self._jobs.grammars.builders.warm_up()

@@ -107,8 +107,11 @@ def serve(cpu_seconds: float) -> None:
     """The child's main loop. It ends when the Renderer does, which closes its input."""
     os.nice(5)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    while sys.stdin.buffer.peek(1):
-        request: BuildRequest = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            request: BuildRequest = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal ends the process
         try:
             reply = pickle.dumps(build_and_compile(request))

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.json import encode
 
@@ -13,6 +14,11 @@ from app.renderer.grammar_builders import BuilderPool, BuildRequest
 from app.util.cache import Cache
 
 logger = logging.getLogger("ray.serve")
+
+
+class Lookup(NamedTuple):
+    grammar: str | None
+    cached: bool
 
 
 @dataclass
@@ -36,20 +42,20 @@ class Grammars:
         key = encode([salt, demands])
         return self._cache.get(key) or self._store(key, self._request(demands).build())
 
-    async def get_async(self, demands: Demands, salt: str) -> str | None:
+    async def get_async(self, demands: Demands, salt: str) -> Lookup:
         """As `get`, but builds in a child process. Requests for the same grammar share one build,
         which stops when the last of them is cancelled."""
         if not demands.need_grammar:
-            return None
+            return Lookup(None, cached=True)
         key = encode([salt, demands])
-        if cached := self._cache.get(key):
-            return cached
+        if grammar := self._cache.get(key):
+            return Lookup(grammar, cached=True)
         if key not in self._builds:
             self._builds[key] = _Build(asyncio.create_task(self._build(key, demands)))
         build = self._builds[key]
         build.waiters += 1
         try:
-            return await asyncio.shield(build.task)
+            return Lookup(await asyncio.shield(build.task), cached=False)
         finally:
             build.waiters -= 1
             if not build.waiters:

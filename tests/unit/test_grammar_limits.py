@@ -55,7 +55,9 @@ async def until(condition):
 
 def test_a_child_process_builds_the_same_grammar_and_reports_the_same_refusal():
     async def scenario(grammars):
-        assert await grammars.get_async(demands(PLAIN), "a") == grammars.get(demands(PLAIN), "b")
+        expected = grammars.get(demands(PLAIN), "b")
+        assert await grammars.get_async(demands(PLAIN), "a") == (expected, False)
+        assert await grammars.get_async(demands(PLAIN), "a") == (expected, True)
         impossible = [tool("odd", {"a": False}, ["a"])]
         with pytest.raises(ApiError, match=r"tools\[0\].*'odd'"):
             await grammars.get_async(demands(impossible, must_call=True), "")
@@ -70,7 +72,7 @@ def test_a_build_is_shared_and_stops_when_its_last_request_goes_away():
         [builder] = builders()
         builder.suspend()  # a build that would never end
 
-        assert "city" in await grammars.get_async(demands(PLAIN), "")
+        assert "city" in (await grammars.get_async(demands(PLAIN), "")).grammar
         first.cancel()
         await asyncio.wait([first])
         assert builder.is_running() and not second.done()
@@ -85,7 +87,7 @@ def test_a_build_has_a_time_limit():
         with pytest.raises(ApiError, match=r"over 0\.2 s of CPU time") as refusal:
             await grammars.get_async(demands(SLOW), "")
         assert refusal.value.status == 400
-        assert "city" in await grammars.get_async(demands(PLAIN), "")
+        assert "city" in (await grammars.get_async(demands(PLAIN), "")).grammar
 
     with_grammars(scenario, cpu_seconds=0.2)
 

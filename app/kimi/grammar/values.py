@@ -39,8 +39,11 @@ class Values:
     def _alternatives(self, branch: Branch) -> Iterator[Symbols]:
         if branch.type == "string":
             yield from self.string(branch, IN_JSON)
-        elif branch.values is not None:
+        elif branch.values is not None and branch.type in ("array", "object"):
             yield from map(self._constant, self._listed(branch))
+        elif branch.values is not None:
+            if scalars := self._listed(branch):
+                yield [self._one_of(scalars)]
         elif branch.type in ("number", "integer"):
             integer = branch.type == "integer"
             yield from ([t] for t in number_terminals(self.rules, integer, branch.low, branch.high))
@@ -60,6 +63,7 @@ class Values:
     def _listed(self, branch: Branch) -> list[object]:
         if branch.patterns:
             self.unenforced.add("pattern beside enum")
+        self.schema.spend(len(branch.values or ()) // 4)
         return [value for value in branch.values or () if fits(self.schema, branch, value)]
 
     def _constant(self, value: object) -> Symbols:
@@ -88,7 +92,6 @@ class Values:
         """One terminal, or none if no string fits."""
         if branch.values is not None:
             values = self._listed(branch)
-            self.schema.spend(len(values) // 4)
             if values and spelling is IN_JSON:
                 yield [self._one_of(values)]
             elif values:
