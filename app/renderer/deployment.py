@@ -19,7 +19,7 @@ INLINE_BYTES = 512 << 10
 
 class Renderer:
     def __init__(self, settings: Settings) -> None:
-        process.collect_garbage_less_often()
+        process.prepare_replica()
         tracing.start_exporter()
         self._jobs = JobBuilder(settings)
         self._jobs.vocabulary.encode("Builds the encoder before the first request.")

@@ -257,6 +257,13 @@ def test_a_model_that_opens_its_own_reasoning_has_a_budget_or_may_skip_it(openin
     assert not allows(family, request, kimi.ids("Hi", *opening))
 
 
+def test_k3_may_close_its_reasoning_as_a_plain_answer():
+    closing = [part for tag in ("response", "message") for part in ("<|close|>", tag, "<|sep|>")]
+    ids = pipeline("k3").ids("Hello.", *closing, "<|end_of_msg|>")
+    assert allows("k3", TOOLS, ids)
+    assert not allows("k3", TOOLS | {"tool_choice": "required"}, ids)
+
+
 def test_tokens_that_do_not_fit_cannot_be_resumed():
     with pytest.raises(ValueError, match="do not fit"):
         matcher("k2.5", TOOLS, pipeline("k2.5").turn_ids("undeclared", "{}"))

@@ -25,28 +25,42 @@ def detach_grammar(parameters: StructuredOutputsParams) -> tuple[str, list[int]]
     return grammar, json.loads(generated)
 
 
-class CompactGrammarOutput(GrammarOutput):
-    """A step's masks, as the distinct rows and an index. A worker in another process unpickles it
-    as vLLM's own GrammarOutput, with the full array.
+class LocalBitmask:
+    """The full array, for a worker in the core's own process, which is done with it when its call
+    returns. Only the rows that changed since the last step are written."""
 
-    No buffer is reused. vLLM's queue sends large buffers without copying them, so with pipeline
-    parallelism the next micro-batch would overwrite masks that are still on their way.
+    def __init__(self, max_rows: int, mask_bytes: int) -> None:
+        self._array = np.empty((max_rows, mask_bytes // 4), dtype=np.int32)
+        self._held = [b""] * max_rows
+
+    def holding(self, masks: list[bytes]) -> npt.NDArray[np.int32]:
+        for row, mask in enumerate(masks):
+            if self._held[row] is not mask:
+                self._array[row], self._held[row] = np.frombuffer(mask, dtype=np.int32), mask
+        return self._array[: len(masks)]
+
+
+class CompactGrammarOutput(GrammarOutput):
+    """A step's masks. It is pickled as the distinct rows and an index, and a worker in another
+    process unpickles it as vLLM's own GrammarOutput, with the full array.
+
+    What is pickled is never reused. vLLM's queue sends large buffers without copying them, so with
+    pipeline parallelism the next micro-batch would overwrite masks that are still on their way.
     """
 
-    def __init__(self, request_ids: list[str], masks: list[bytes]) -> None:
+    def __init__(self, request_ids: list[str], masks: list[bytes], local: LocalBitmask) -> None:
         self.structured_output_request_ids = request_ids
-        places: dict[bytes, int] = {}
-        index = [places.setdefault(mask, len(places)) for mask in masks]
-        rows = np.frombuffer(b"".join(places), dtype=np.int32).reshape(len(places), -1)
-        self._rows = _IndexedRows(rows, index)
+        self._masks, self._local = masks, local
 
     @cached_property
     def grammar_bitmask(self) -> npt.NDArray[np.int32]:
-        """For a worker in this process."""
-        return self._rows.rows[self._rows.index]
+        return self._local.holding(self._masks)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return GrammarOutput, (self.structured_output_request_ids, self._rows)
+        places: dict[bytes, int] = {}
+        index = [places.setdefault(mask, len(places)) for mask in self._masks]
+        rows = np.frombuffer(b"".join(places), dtype=np.int32).reshape(len(places), -1)
+        return GrammarOutput, (self.structured_output_request_ids, _IndexedRows(rows, index))
 
 
 class _IndexedRows:

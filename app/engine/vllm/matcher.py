@@ -109,14 +109,16 @@ class Matcher:
         if self._parse(token):
             self._free_token = None
             return True
-        if backend.is_ordinary[token]:
-            for free_token in (backend.text_token, backend.reasoning_token):
-                if (free_token == backend.text_token or self._reasoning_left) and self._parse(
-                    free_token
-                ):
-                    self._free_token = free_token
-                    return self._accept(token)
+        if backend.is_ordinary[token] and self._enter_free_text():
+            return self._accept(token)
         return self._check_for_failure()
+
+    def _enter_free_text(self) -> bool:
+        if self._parse(self._backend.text_token):
+            self._free_token = self._backend.text_token
+        elif self._reasoning_left and self._parse(self._backend.reasoning_token):
+            self._free_token = self._backend.reasoning_token
+        return self._free_token is not None
 
     def _parse(self, token: int) -> bool:
         if not self._parser.try_consume_tokens([token]):

@@ -16,7 +16,7 @@ from vllm.v1.engine import EngineCoreEventType
 from vllm.v1.request import Request
 
 from app.engine.vllm.arguments import OUR_KEY
-from app.engine.vllm.grammar import CompactGrammarOutput, detach_grammar
+from app.engine.vllm.grammar import CompactGrammarOutput, LocalBitmask, detach_grammar
 from app.engine.vllm.grammar_backend import GrammarBackend
 from app.engine.vllm.matcher import Matcher, start_matcher
 from app.engine.vllm.prefill_order import ShortPrefillsFirst
@@ -38,6 +38,8 @@ class KimiScheduler(ShortPrefillsFirst):
             vocabulary, vocabulary.stop_ids(family.format), config.model_config.get_vocab_size()
         )
         self._masks_per_request = 1 + config.num_speculative_tokens
+        max_rows = config.scheduler_config.max_num_seqs * self._masks_per_request
+        self._bitmask = LocalBitmask(max_rows, self._grammar_backend.mask_bytes)
         self.structured_output_manager.grammar_init = self._start_grammar  # PRIVATE: vllm
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         threading.stack_size(THREAD_STACK_BYTES)
@@ -71,7 +73,7 @@ class KimiScheduler(ShortPrefillsFirst):
                 request.next_decode_eligible_step = max(
                     request.next_decode_eligible_step, self.current_step + 1 + steps
                 )
-        return CompactGrammarOutput(request_ids, masks) if request_ids else None
+        return CompactGrammarOutput(request_ids, masks, self._bitmask) if request_ids else None
 
 
 class AsyncKimiScheduler(KimiScheduler, AsyncScheduler):

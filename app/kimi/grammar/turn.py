@@ -179,6 +179,14 @@ class _Turn:
                 elif self._may_move(state, target, progress):
                     after = _Progress.OPENED if target is State.TOOLS else progress
                     yield [*self._syntax.marker(marker), self._state(target, after)]
+            if state is State.REASONING and not (self._answer or self._demands.must_call):
+                # K3 may write its answer as reasoning. Forbidding that would double the answer.
+                for marker, target in self._format.edges[state].items():
+                    if marker in self._format.answer_ends and target is State.MESSAGE:
+                        yield [
+                            *self._syntax.marker(marker),
+                            self._state(target, _Progress.ANSWERED),
+                        ]
 
         return self._rules.rule(("exits", state, progress), build)
 
