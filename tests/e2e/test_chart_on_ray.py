@@ -17,7 +17,9 @@ from tests.support import HELLO, ROOT, calls_of, pipeline, tokenizer_for
 
 pytestmark = pytest.mark.soak
 
-CPUS, GPUS, SPARE = ["127.0.0.2", "127.0.0.3"], ["127.0.0.4", "127.0.0.5"], "127.0.0.6"
+# Ingress replicas listen only on 127.0.0.1 here, so that is the address at which the first CPU
+# pod's HAProxy can reach the second pod's. The head has it too, but runs no stage.
+CPUS, GPUS, SPARE = ["127.0.0.2", "127.0.0.1"], ["127.0.0.4", "127.0.0.5"], "127.0.0.6"
 
 
 def start_parameters(group):
@@ -91,7 +93,7 @@ def test_a_release_spreads_its_stages_drains_a_pod_and_checks_its_nodes(launcher
     server.wait_until_healthy()
     server.wait_until_settled()
 
-    assert nodes("Ingress") == nodes("Renderer") == nodes("Parser") == CPUS
+    assert nodes("Ingress") == nodes("Renderer") == nodes("Parser") == sorted(CPUS)
     assert set(nodes("Engine")) < set(GPUS)
     workers = server.processes("ray::RayWorker")
     assert len({worker.ppid() for worker in workers}) == 2, "each is a child of its node's raylet"
