@@ -16,7 +16,7 @@ from tests.e2e.client import KEYS
 from tests.support import Pipeline, tokenizer_for
 
 FIRST, SECOND = "Look into the harbour report.", "Now sum up the harbour report."
-BLOCK_TOKENS = 16  # the cache holds whole blocks
+BLOCK_TOKENS = 64  # the replay worker caches whole blocks of this size
 NOTE = "The ferry leaves at dawn."
 FIRST_ANSWER, SECOND_ANSWER = "I have looked into it.", "All is well in the harbour."
 

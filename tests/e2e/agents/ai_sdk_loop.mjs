@@ -16,7 +16,7 @@ const providers = {
 };
 const tools = {
   get_weather: tool({
-    description: "The forecast for a city.",
+    description: "The forecast for a city. ".repeat(50), // fills several blocks of the cache
     inputSchema: z.object({ city: z.string() }),
     execute: async ({ city }) => `Sleet in ${city}`,
   }),
