@@ -8,13 +8,17 @@ import asyncio
 import json
 import sys
 import tempfile
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
 from pathlib import Path
 
 from app.kimi.families import FAMILIES
-from app.kimi.vocabulary import load_vocabulary
+from app.kimi.vocabulary import Vocabulary, load_vocabulary
 from loadtest import measure
 from loadtest.apis import Api
 from loadtest.benchmark_report import NO_GRAMMAR, OURS, RUST, VLLM, VLLM_GRAMMAR, Results, report
+from loadtest.grammar_cost import grammar_cost
 from loadtest.neighbours import neighbours
 from loadtest.parser_cost import parser_cost
 from loadtest.peers import Peer, add_checkpoint_option, text_model_folder
@@ -40,32 +44,32 @@ ALIASES = {"ours, with the grammar": OURS}
 PARSER, GRAMMAR = "parser", "grammar"
 
 
-async def _run_workloads(name: str, subject: measure.ScriptedServer, model: Path) -> Json:
-    results = {"streams": await measure.streams(subject)}
-    if name in (OURS, VLLM, RUST):
-        results["first token"] = await measure.first_token(subject)
-        results["long history"] = await measure.long_history(subject)
-    if name == OURS:
+Workload = Callable[[measure.ScriptedServer], Coroutine[None, None, Json]]
+
+
+def _workloads(server: str, vocabulary: Vocabulary) -> dict[str, Workload]:
+    workloads: dict[str, Workload] = {"streams": measure.streams}
+    if server in (OURS, VLLM, RUST):
+        workloads |= {"first token": measure.first_token, "long history": measure.long_history}
+    if server == OURS:
         for api in (Api.MESSAGES, Api.RESPONSES):
-            results[api] = await measure.streams(subject, api)
-            results[f"long history, {api}"] = await measure.long_history(subject, api)
-    if name in (OURS, VLLM_GRAMMAR):
-        results["first use"] = await measure.first_use(subject)
-    if name == OURS:
-        vocabulary = load_vocabulary(str(model), FAMILIES["k2.5"])
-        results["neighbours"] = await neighbours(subject.server.port, vocabulary)
-    return results
+            workloads[api.value] = partial(measure.streams, api=api)
+            workloads[f"long history, {api}"] = partial(measure.long_history, api=api)
+    if server in (OURS, VLLM_GRAMMAR):
+        workloads["first use"] = measure.first_use
+    if server == OURS:
+        workloads["neighbours"] = lambda subject: neighbours(subject.server.port, vocabulary)
+    return workloads
 
 
-def _measure(name: str, model: Path) -> Json:
-    print(f"Measuring {name}", file=sys.stderr)
-    if name == PARSER:
-        return parser_cost(model)
-    if name == GRAMMAR:
-        from loadtest.grammar_cost import grammar_cost
-
-        return grammar_cost(str(model))
-    script = write_file_script(load_vocabulary(str(model), FAMILIES["k2.5"]), 200, 270)
+def _measure(name: str, model: Path) -> Iterator[Json]:
+    """Yields the results of one workload at a time."""
+    if name in (PARSER, GRAMMAR):
+        print(f"Measuring the {name}", file=sys.stderr)
+        yield parser_cost(model) if name == PARSER else grammar_cost(str(model))
+        return
+    vocabulary = load_vocabulary(str(model), FAMILIES["k2.5"])
+    script = write_file_script(vocabulary, thinking_tokens=200, file_tokens=270)
     config = shipped_config("replay", tokenizer=str(model), **OUR_VARIANTS.get(name, {}))
     with Product() if name in OUR_VARIANTS else Peer(rust=name.startswith(RUST)) as server:
         if isinstance(server, Peer):
@@ -74,7 +78,9 @@ def _measure(name: str, model: Path) -> Json:
         else:
             server.start(config)
         subject = measure.ScriptedServer(server, script, script_in_request=name in OUR_VARIANTS)
-        return asyncio.run(_run_workloads(name, subject, model))
+        for title, workload in _workloads(name, vocabulary).items():
+            print(f"{time.strftime('%X')} Measuring {name}: {title}", file=sys.stderr)
+            yield {title: asyncio.run(workload(subject))}
 
 
 def main() -> None:
@@ -90,9 +96,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = text_model_folder(options.checkpoint, Path(folder))
         for name in options.only or names:
-            results[name] = _measure(ALIASES.get(name, name), model)
-            if options.json:
-                options.json.write_text(json.dumps(results, indent=1))
+            for figures in _measure(ALIASES.get(name, name), model):
+                results.setdefault(name, {}).update(figures)
+                if options.json:
+                    options.json.write_text(json.dumps(results, indent=1))
     report({ALIASES.get(name, name): figures for name, figures in results.items()})
 
 

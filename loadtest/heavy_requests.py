@@ -38,6 +38,10 @@ def heavy_loads(vocabulary: Vocabulary) -> dict[str, HeavyLoad]:
         text = workload.prose(rng, 500)[:1_000]
         return [call_with_string(rng, {"maxLength": 1_000}, text) for _ in range(4)]
 
+    def pattern_and_length(rng: Random) -> list[Json]:
+        constraint = {"pattern": "^[^@]+@[^@]+$", "maxLength": 1_000}
+        return [call_with_string(rng, constraint, f"{workload.prose(rng, 50)}@example")]
+
     def more_streams(rng: Random) -> list[Json]:
         replay = {"token_ids": write_file_script(vocabulary, 50, 200).ids}
         fields = {"tools": workload.tools(16), "max_tokens": 2_000, "replay": replay}
@@ -47,6 +51,7 @@ def heavy_loads(vocabulary: Vocabulary) -> dict[str, HeavyLoad]:
         "224 more streams with 16 plain tools": HeavyLoad(more_streams, max_rounds=1),
         r"450-token strings with the patterns `.+`, `.*` and `\S`": HeavyLoad(patterns),
         "four calls that fill `maxLength: 1000`": HeavyLoad(max_lengths),
+        "a string with both a pattern and `maxLength`": HeavyLoad(pattern_and_length),
         "18 tools with nested open objects": HeavyLoad(_open_objects),
         "500 new tools": HeavyLoad(partial(_many_tools, count=500)),
         "1,000 new tools": HeavyLoad(partial(_many_tools, count=1_000)),

@@ -103,10 +103,11 @@ async def streams(subject: ScriptedServer, api: Api = Api.CHAT) -> Json:
 async def long_history(subject: ScriptedServer, api: Api = Api.CHAT) -> Json:
     """CPU in milliseconds per request."""
     start_tokens = LONG_TOKENS - LONG_TURNS * workload.Conversation.TURN_TOKENS // 2
-    conversations = [
-        workload.Conversation(Random(f"long {api}{seed}"), start_tokens)
-        for seed in range(LONG_USERS)
-    ]
+    conversations = []
+    for seed in range(LONG_USERS):
+        # The APIs share these histories, so that all fit in the KV cache, but not the new turns.
+        conversations.append(workload.Conversation(rng := Random(f"long {seed}"), start_tokens))
+        rng.seed(f"{api} {seed}")
     users = await subject.follow_ups(conversations, api, turns=LONG_TURNS, max_tokens=16)
     replies, used = await subject.run(users, ramp_s=0.3)
     for reply in replies:

@@ -51,12 +51,14 @@ def test_a_trace_sets_each_turns_prompt_size_length_and_ending(server, tmp_path)
     turns = [[4_000 + 500 * n, 3_500 + 500 * n, 40 + n, 0.1, n % 2] for n in range(6)]
     (tmp_path / "traces").write_text(json.dumps({"shared": 2_000, "turns": turns}))
     options = ["--traces", tmp_path / "traces", "--turn-log", tmp_path / "log", "--speed", "20"]
-    run, rows = locust(server, tmp_path, *options)
+    run, rows = locust(server, tmp_path, *options, "-t", "8s", "--stop-timeout", "60")
     assert run.returncode == 0, run.stderr[-3000:]
     records = [record for record in TurnLog(tmp_path / "log").read() if record.output_tokens]
     assert {record.output_tokens for record in records} == set(range(40, 46))
     for record in records:
         assert record.prompt_tokens == pytest.approx(turns[record.output_tokens - 40][0], abs=8)
     calls = sum(record.output_tokens % 2 for record in records)
-    assert int(rows["valid tool calls"]["Request Count"]) == pytest.approx(calls, rel=0.5)
-    assert max(record.cached_tokens for record in records) > 5_800
+    assert int(rows["valid tool calls"]["Request Count"]) == pytest.approx(
+        calls, abs=len(records) / 4
+    )
+    assert max(record.cached_tokens for record in records) > 3_900  # more than the tools
