@@ -14,7 +14,7 @@ from tests.support import HELLO, pipeline, tool
 
 FILE = """
 - {name: placeholder, key: placeholder-key}
-- {name: 'Zoë "Z" \\\\ x', key: zoe-key, cache_group: team}
+- {name: 'Zoë "Z" \\ x', key: zoe-key, cache_group: team}
 - {name: bob, key: bob-key, cache_group: team}
 - {name: metered, key: metered-key, tokens_per_minute: 10}
 """
