@@ -9,6 +9,8 @@ from http.client import HTTPException
 
 import ray
 
+from app.transport.ray_compat import auth_headers
+
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 # Each series of these has its own worker's id as a label, so no two nodes have the same series.
 PREFIXES = ("ray_kimi_", "ray_vllm_", "ray_serve_")
@@ -25,12 +27,6 @@ def node_urls() -> list[str]:
             host = f"[{host}]" if ":" in host else host
             urls.append(f"http://{host}:{node['MetricsExportPort']}/metrics")
     return urls
-
-
-def _auth_headers() -> dict[str, str]:  # PRIVATE: ray
-    from ray._private.authentication import http_token_authentication
-
-    return http_token_authentication.get_auth_headers_if_auth_enabled({})
 
 
 class ClusterMetrics:
@@ -79,7 +75,7 @@ def _fetch(url: str) -> str:
     """A node's page, or nothing if the node does not answer."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # Ray's token stays here
     try:
-        request = urllib.request.Request(url, headers=_auth_headers())
+        request = urllib.request.Request(url, headers=auth_headers())
         with opener.open(request, timeout=NODE_TIMEOUT_S) as response:
             return response.read().decode()
     except (OSError, HTTPException) as error:

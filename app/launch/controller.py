@@ -15,13 +15,12 @@ from pathlib import Path
 
 import psutil
 import ray
-from ray import serve
-from ray.serve._private.controller import ServeController  # PRIVATE: ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from app.config.document import ConfigFile, load_config
 from app.launch import lifecycle, validation
 from app.protocol.errors import ConfigError
+from app.transport import ray_compat
 from app.util.quiet import drop_warnings, quiet_warnings
 
 LOG_DELIVERY_S = 1.5  # Ray forwards a worker's output to the command's terminal in batches
@@ -48,13 +47,11 @@ def on_start() -> None:
 
 def _serve_run_commands() -> Iterator[tuple[psutil.Process, ConfigFile]]:
     """Yields this job's driver if it is a blocking `serve run` of our config, on this machine."""
-    this_job = ray.get_runtime_context().get_job_id(), ray.util.get_node_ip_address()
-    for job in ray._private.state.jobs():  # PRIVATE: ray
-        if (job["JobID"], job["DriverIPAddress"]) == this_job:
-            with contextlib.suppress(psutil.Error):
-                command = psutil.Process(job["DriverPid"])
-                for config in _configs_run_by(command):
-                    yield command, config
+    for pid in ray_compat.local_driver_pids():
+        with contextlib.suppress(psutil.Error):
+            command = psutil.Process(pid)
+            for config in _configs_run_by(command):
+                yield command, config
 
 
 def _configs_run_by(command: psutil.Process) -> Iterator[ConfigFile]:
@@ -79,7 +76,7 @@ def _watch_start(config: ConfigFile, command_pid: int) -> None:
         lifecycle.wait_until_running(config)
     except ConfigError as error:
         for name in lifecycle.application_names(config):  # or Serve's retries would log on
-            serve.delete(name, _blocking=False)
+            ray_compat.delete_without_waiting(name)
         time.sleep(LOG_DELIVERY_S)
         _stop_with_cause(command, error)
     else:
@@ -101,17 +98,13 @@ def _stop_with_cause(command: psutil.Process, error: ConfigError) -> None:
 
 
 def _end_requests_before_shutdown(config: ConfigFile) -> None:
-    """The controller calls `shutdown` in each round of its loop, from Ctrl-C until it exits."""
-    shutdown = ServeController.shutdown  # PRIVATE: ray
-
     @cache
     def start_ending() -> tuple[Future[None], float]:
         task = _on_this_node(lifecycle.end_requests).remote(config).future()
         return task, time.monotonic() + SHUTDOWN_DELAY_S
 
-    def delayed_shutdown(controller: ServeController) -> None:
+    def requests_have_ended() -> bool:
         task, deadline = start_ending()
-        if task.done() or time.monotonic() > deadline:
-            shutdown(controller)
+        return task.done() or time.monotonic() > deadline
 
-    ServeController.shutdown = delayed_shutdown
+    ray_compat.delay_controller_shutdown(until=requests_have_ended)

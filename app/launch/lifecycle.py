@@ -17,6 +17,7 @@ from app.config.settings import load_settings
 from app.config.stages import Stage
 from app.protocol.errors import ConfigError
 from app.protocol.messages import EngineInfo
+from app.transport import ray_compat
 from app.transport.picker import Route
 
 POLL_S = 0.5
@@ -82,11 +83,8 @@ def end_requests(config: ConfigFile) -> None:
         with contextlib.suppress(RayError, RayServeException, TimeoutError):  # stop anyway
             calls = _handle(name, Stage.INGRESS).broadcast("end_requests")
             calls.results(timeout_s=END_REQUESTS_S, return_exceptions=True)
-        prefix = f"SERVE_REPLICA::{name}#{Stage.INGRESS}#"  # PRIVATE: ray
-        for actor in ray.util.list_named_actors(all_namespaces=True):
-            if actor["name"].startswith(prefix):
-                with contextlib.suppress(ValueError):  # it has gone already
-                    ray.kill(ray.get_actor(actor["name"], actor["namespace"]))
+        for actor in ray_compat.replica_actors(name, Stage.INGRESS):
+            ray.kill(actor)
 
 
 def _describe_engine(application: str) -> EngineInfo | None:
@@ -98,11 +96,7 @@ def _describe_engine(application: str) -> EngineInfo | None:
 
 
 def _handle(application: str, stage: Stage) -> DeploymentHandle:
-    """A handle for a caller with no event loop, which Serve's throughput mode does not expect."""
-    handle = serve.get_deployment_handle(stage.value, application)
-    if not handle.is_initialized:
-        handle._init(_run_router_in_separate_loop=True)  # PRIVATE: ray
-    return handle.options(_by_reference=True)
+    return ray_compat.blocking_handle(serve.get_deployment_handle(stage.value, application))
 
 
 def _has_replicas(application: str, stage: Stage) -> bool:

@@ -9,22 +9,16 @@ from functools import cache
 from pathlib import Path
 
 from ray.serve import Deployment
-from ray.serve._private.config import DeploymentConfig  # PRIVATE: ray
+
+from app.transport.ray_compat import set_version
 
 _PACKAGE = Path(__file__).parent.parent
 
 
-class _KeepsItsVersion(DeploymentConfig):
-    def __setattr__(self, name: str, value: object) -> None:
-        if name != "version":
-            super().__setattr__(name, value)
-
-
 def pin_version(deployment: Deployment, settings_digest: str) -> None:
     """The version also covers our source: the stages' messages may differ between releases."""
-    fields = dict(deployment._deployment_config)  # PRIVATE: ray
-    fields["version"] = hashlib.sha256((_source_digest() + settings_digest).encode()).hexdigest()
-    deployment._deployment_config = _KeepsItsVersion.model_construct(**fields)
+    digest = hashlib.sha256((_source_digest() + settings_digest).encode()).hexdigest()
+    set_version(deployment, digest)
 
 
 @cache

@@ -1,12 +1,19 @@
 """Every use of a private name of Ray's. Check this file first when upgrading Ray."""
 
 import asyncio
+import contextlib
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import ray
 from grpc.aio import AioRpcError
+from ray._private.authentication import http_token_authentication
+from ray.actor import ActorHandle
 from ray.exceptions import RayActorError
+from ray.serve import Deployment
+from ray.serve._private.config import DeploymentConfig
+from ray.serve._private.controller import ServeController
 from ray.serve.context import _set_request_context
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
@@ -55,3 +62,54 @@ def node_address() -> str:
 def max_cluster_gpus() -> float:
     """How many GPUs the cluster may grow to, if it has an autoscaler."""
     return (ray._private.state.state.get_max_resources_from_cluster_config() or {}).get("GPU", 0)
+
+
+def auth_headers() -> dict[str, str]:
+    """For Ray's own HTTP ports."""
+    return http_token_authentication.get_auth_headers_if_auth_enabled({})
+
+
+def local_driver_pids() -> list[int]:
+    """The process that started this Ray job, if it is on this node."""
+    this_job = ray.get_runtime_context().get_job_id(), node_address()
+    jobs = ray._private.state.jobs()
+    return [job["DriverPid"] for job in jobs if (job["JobID"], job["DriverIPAddress"]) == this_job]
+
+
+def replica_actors(application: str, deployment: str) -> list[ActorHandle]:
+    actors = []
+    for actor in ray.util.list_named_actors(all_namespaces=True):
+        if actor["name"].startswith(f"SERVE_REPLICA::{application}#{deployment}#"):
+            with contextlib.suppress(ValueError):  # it has gone already
+                actors.append(ray.get_actor(actor["name"], actor["namespace"]))
+    return actors
+
+
+def blocking_handle(handle: DeploymentHandle) -> DeploymentHandle:
+    """For a caller with no event loop, which Serve's throughput mode does not expect."""
+    if not handle.is_initialized:
+        handle._init(_run_router_in_separate_loop=True)
+    return handle.options(_by_reference=True)
+
+
+def delete_without_waiting(application: str) -> None:
+    ray.serve.delete(application, _blocking=False)
+
+
+def delay_controller_shutdown(until: Callable[[], bool]) -> None:
+    """Runs in Serve's controller, which calls `shutdown` in each round of its loop from Ctrl-C
+    until it exits."""
+    shutdown = ServeController.shutdown
+    ServeController.shutdown = lambda controller: shutdown(controller) if until() else None
+
+
+class _KeepsItsVersion(DeploymentConfig):
+    def __setattr__(self, name: str, value: object) -> None:
+        if name != "version":
+            super().__setattr__(name, value)
+
+
+def set_version(deployment: Deployment, version: str) -> None:
+    """Serve would overwrite it with one version for the whole application."""
+    fields = dict(deployment._deployment_config) | {"version": version}
+    deployment._deployment_config = _KeepsItsVersion.model_construct(**fields)

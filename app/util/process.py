@@ -33,6 +33,3 @@ def prepare_replica() -> None:
     quiet_warnings()
     # By default Python collects after 700 new objects, which one batch of steps can exceed.
     gc.set_threshold(10_000)
-
-
-collect_garbage_less_often = prepare_replica

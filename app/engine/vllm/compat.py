@@ -1,7 +1,18 @@
 """Every use of a private name of vLLM's. Check this file first when upgrading vLLM."""
 
-from vllm.v1.engine.core_client import AsyncMPClient
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core_client import AsyncMPClient
+    from vllm.v1.request import Request
 
 
-def core_process_ids(client: AsyncMPClient) -> list[int]:
+def core_process_ids(client: "AsyncMPClient") -> list[int]:
     return [process.pid for process in client.resources.engine_manager.processes]
+
+
+def replace_grammar_init(scheduler: "Scheduler", start: "Callable[[Request], None]") -> None:
+    """vLLM has no public way to add a grammar backend."""
+    scheduler.structured_output_manager.grammar_init = start

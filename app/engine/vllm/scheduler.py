@@ -16,6 +16,7 @@ from vllm.v1.engine import EngineCoreEventType
 from vllm.v1.request import Request
 
 from app.engine.vllm.arguments import OUR_KEY
+from app.engine.vllm.compat import replace_grammar_init
 from app.engine.vllm.grammar import CompactGrammarOutput, LocalBitmask, detach_grammar
 from app.engine.vllm.grammar_backend import GrammarBackend
 from app.engine.vllm.matcher import Matcher, start_matcher
@@ -40,7 +41,7 @@ class KimiScheduler(ShortPrefillsFirst):
         self._masks_per_request = 1 + config.num_speculative_tokens
         max_rows = config.scheduler_config.max_num_seqs * self._masks_per_request
         self._bitmask = LocalBitmask(max_rows, self._grammar_backend.mask_bytes)
-        self.structured_output_manager.grammar_init = self._start_grammar  # PRIVATE: vllm
+        replace_grammar_init(self, self._start_grammar)
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         threading.stack_size(THREAD_STACK_BYTES)
 
