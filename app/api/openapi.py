@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from app.api.body import RequestModel
@@ -49,7 +50,7 @@ _ERROR = _object(error=_object(type=_STRING, message=_STRING))
 
 @cache
 def openapi_document(version: str) -> Json:
-    models = [*(api.fields for api in APIS.values()), DetokenizeRequest]
+    models: list[type[BaseModel]] = [*(api.fields for api in APIS.values()), DetokenizeRequest]
     _, schemas = models_json_schema(
         [(model, "validation") for model in models], ref_template=_SCHEMAS + "{model}"
     )

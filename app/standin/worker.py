@@ -4,6 +4,7 @@ from array import array
 from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import TypeAlias
 
 import msgspec
 import numpy as np
@@ -26,7 +27,8 @@ from app.standin.options import HEAD_SIZE, KV_BYTES_PER_TOKEN, Options
 from app.standin.request import Logprobs, Request, Scheduled
 
 LAYER = "layers.0"
-Masks = NDArray[np.int32]  # a row for each position, with a bit for each token that is allowed
+# A row for each position, with a bit for each token that is allowed.
+Masks: TypeAlias = NDArray[np.int32]
 
 
 class CpuWorker(WorkerBase):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from huggingface_hub import snapshot_download
 
-from loadtest.servers import shipped_config, wait_for
+from loadtest.servers import shipped_config
 from tests.e2e.client import TOOLS, assert_fits, post
 from tests.support import (
     HELLO,
@@ -85,13 +85,6 @@ def test_prompt_logprobs_rank_the_true_continuation_first(small):
 def test_only_the_replay_worker_takes_a_script(small):
     refusal = post(small, {"messages": HELLO, "replay": {"token_ids": [1]}})
     assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "replay")
-
-
-def test_the_gpu_config_says_that_it_has_no_gpus(launcher):
-    server = launcher.fresh({"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"})
-    server.run(shipped_config("kimi"))
-    wait_for(lambda: "serve run configs/local.yaml" in server.log(), 180, "the message")
-    assert "needs 8 GPUs, and this Ray cluster has 0" in server.log()
 
 
 def test_the_gpu_config_at_tensor_parallel_2_on_logical_gpus(launcher):

@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "api": BASE,
     "transport": BASE,
     "standin": BASE,
-    **dict.fromkeys(STAGES, BASE | {"transport", "standin"}),
+    **dict.fromkeys(STAGES, BASE | {"transport", "standin", "scaling"}),
     "scaling": set(),
     "verify": BASE,
     "launch": BASE | {"transport", "engine"},

@@ -66,7 +66,7 @@ class MessagesRequest(CommonFields):
 
 
 def read_request(document: Json, reading: Reading) -> Request:
-    hosted = {"mcp_servers": ([],), "container": ()}
+    hosted: dict[str, tuple[object, ...]] = {"mcp_servers": ([],), "container": ()}
     reading.ignore_fields(document, hosted, Adaptation.HOSTED_TOOL_DROPPED)
     source = body.validate(MessagesRequest, document)
     sampling = Sampling(source.max_tokens, source.temperature, top_k=source.top_k)

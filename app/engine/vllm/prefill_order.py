@@ -24,7 +24,8 @@ class ShortPrefillsFirst(Scheduler):
         ]
         if not long_prefills or config.long_prefill_token_threshold:
             return super().schedule(*args, **kwargs)
-        self.running.sort(key=set(long_prefills).__contains__)
+        long_prefills.sort(key=lambda request: request.priority)
+        self.running.sort(key=set(long_prefills).__contains__)  # they go last
         for request in long_prefills[1:]:
             request.next_decode_eligible_step = self.current_step + 2  # it sits out this step
         if self.get_request_counts()[1]:  # vLLM comes to the waiting requests last

@@ -32,10 +32,12 @@ class Load:
 
 class FinishedSequence(Protocol):
     stats: RequestStateStats
-    generated: int
     prompt_tokens: int
     max_tokens: int
     cached_tokens: int
+
+    @property
+    def generated(self) -> int: ...
 
 
 class Statistics:
