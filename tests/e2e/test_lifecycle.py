@@ -116,19 +116,19 @@ def test_serve_deploy_changes_settings_under_load_and_ctrl_c_then_stops_the_serv
     for title in ("VLLM::EngineCore", "ray::ServeReplica", "ray::HAProxyManager"):
         assert {process.nice() for process in server.processes(title)} == {os.nice(0)}
 
-    def pids():
-        return {stage: {r["pid"] for r in server.replicas(stage, None)} for stage in Stage}
+    def replica_ids():
+        return {stage: {r["replica_id"] for r in server.replicas(stage, None)} for stage in Stage}
 
     def change(restarted, **args):
-        before = pids()
+        before = replica_ids()
         server.deploy(replay_config(**args))
 
         def is_done():
-            now = pids()
+            now = replica_ids()
             return server.settled() and all(now[s].isdisjoint(before[s]) for s in restarted)
 
         wait_for(is_done, 300, f"new replicas of {restarted}")
-        assert {stage for stage, now in pids().items() if now != before[stage]} == restarted
+        assert {stage for stage, now in replica_ids().items() if now != before[stage]} == restarted
 
     def status_with_choices(n):
         request = {"model": "kimi", "messages": HELLO, "max_tokens": 2, "n": n}
