@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import pydantic_core
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -29,9 +30,10 @@ _SURROGATES = re.compile(
 
 # Some JSON writers have only one kind of number, and write 20 as 20.0.
 WHOLE = BeforeValidator(lambda v: int(v) if isinstance(v, float) and v.is_integer() else v)
+CAPPED = AfterValidator(lambda n: min(n, 2**31 - 1))  # clients send huge numbers for no limit
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-Natural = Annotated[int, Field(ge=0, lt=2**63), WHOLE]
-Count = Annotated[int, Field(ge=1, lt=2**63), WHOLE]
+Natural = Annotated[int, Field(ge=0), WHOLE, CAPPED]
+Count = Annotated[int, Field(ge=1), WHOLE, CAPPED]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), WHOLE]
 
 # For a field with several JSON types: an error then describes the type that was sent.

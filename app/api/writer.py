@@ -65,6 +65,3 @@ def retry_hint(error: ApiError) -> Json:
 
 def named_event(name: str, /, **fields: object) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **fields}))
-
-
-Writer = ReplyWriter

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from app.config.settings import Settings
 from app.kimi import formats
 from app.kimi.prompt import k2, k3
-from app.kimi.prompt.images import Picture, read_image
+from app.kimi.prompt.images import ImageReader, Picture
 from app.kimi.prompt.raw import write_raw_text
 from app.kimi.prompt.writer import ID_BYTES, PromptWriter, SegmentCache
 from app.kimi.vocabulary import Vocabulary
@@ -56,10 +56,10 @@ class PromptBuilder:
         self._settings, self._family, self._vocabulary = settings, settings.model_family, vocabulary
         self._segments: SegmentCache = Cache(cache_bytes * 7 // 8)
         self._documents = DocumentReader(settings.limits, cache_bytes // 8)
-        self._seeing = self._family
+        family = self._family
         if settings.engine.get("language_model_only"):
-            self._seeing = dataclasses.replace(self._family, image_patches=0)
-        self._pictures: Cache[tuple[str, str], Picture] = Cache(cache_bytes // 4)
+            family = dataclasses.replace(family, image_patches=0)
+        self._images = ImageReader(family, settings.limits)
 
     def build(self, request: Request, salt: str, context_length: int = UNLIMITED) -> Prompt:
         """Refuses a prompt that leaves no room in the context for a reply."""
@@ -70,13 +70,6 @@ class PromptBuilder:
         if prompt.length >= context_length:
             raise too_long(prompt.length, context_length)
         return prompt
-
-    def _image(self, image: Image, salt: str) -> Picture:
-        found = self._pictures.get((salt, image.url))
-        if found is None:
-            found = read_image(image, self._seeing, self._settings.limits)
-            self._pictures.put((salt, image.url), found, len(image.url) + len(found.data))
-        return found
 
     def _writer(
         self, salt: str, context_length: int, pictures: Callable[[Image], Picture]
@@ -89,13 +82,13 @@ class PromptBuilder:
             if max(prompt) >= len(self._vocabulary.pieces):
                 raise invalid("prompt", "a token id is outside the vocabulary")
             return Prompt(array("i", prompt).tobytes())
-        out = self._writer(salt, context_length, partial(self._image, salt=salt))
+        out = self._writer(salt, context_length, partial(self._images.read, salt=salt))
         write_raw_text(out, prompt, self._vocabulary)
         return Prompt(out.ids(), skipped_tokens=out.skipped_tokens())
 
     def _conversation(self, request: Request, salt: str, context_length: int) -> Prompt:
         family, adaptations = self._family, request.adaptations
-        images = partial(self._image, salt=salt)
+        images = partial(self._images.read, salt=salt)
         media = MediaResolver(images, self._documents, self._settings.limits, salt, adaptations)
         conversation = replace(
             request.conversation,

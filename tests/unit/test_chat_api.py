@@ -138,6 +138,7 @@ def test_defaults_and_both_names_of_the_limit():
     assert (sampling().max_tokens, sampling().temperature, sampling().top_p) == (None, 1.0, 0.95)
     assert sampling(reasoning_effort="none").temperature == 0.6
     assert sampling(temperature=0, top_p=0.95, n=1, presence_penalty=0).temperature == 0
+    assert sampling(max_tokens=10**40, thinking_token_budget=10**40).max_tokens == 2**31 - 1
     assert sampling(max_tokens=5).max_tokens == sampling(max_completion_tokens=5).max_tokens == 5
 
 

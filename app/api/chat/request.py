@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, SkipValidation
 
 from app.api import body, tool_use
-from app.api.body import WHOLE, Count, Natural, RequestModel
+from app.api.body import CAPPED, WHOLE, Count, Natural, RequestModel
 from app.api.chat.messages import ChatMessage, ChatTool, read_message, read_tools
 from app.api.fields import UNSUPPORTED_VLLM_FIELDS, SamplingFields, TopLogprobs
 from app.api.reading import NeutralValues, Reading
@@ -61,7 +61,7 @@ class ChatRequest(SamplingFields):
     thinking: ChatThinking | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: TemplateSwitches | None = None
-    thinking_token_budget: Annotated[int, Field(ge=-1, lt=2**63), WHOLE] | None = None
+    thinking_token_budget: Annotated[int, Field(ge=-1), WHOLE, CAPPED] | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
