@@ -20,7 +20,7 @@ def start_prometheus(prometheus, server):
     """Scrapes as the chart's PodMonitor does: with Ray's token, and adding the release's name."""
     job = {
         "job_name": "kimi",
-        "scrape_interval": "1s",
+        "scrape_interval": "5s",  # also the time limit of a scrape, which can take seconds
         "authorization": {"credentials": server.token()},
         "static_configs": [{"targets": server.metrics_addresses(), "labels": {"release": "kimi"}}],
     }
@@ -49,10 +49,18 @@ def test_the_dashboard_has_data_and_no_stage_counts_as_down(server):
             assert answer["status"] == "success", (query, answer)
             return answer["data"]["result"]
 
+        def wait_for_data(query):
+            try:
+                wait_for(lambda: series(query), 90, query)
+            except TimeoutError as error:
+                targets = httpx.get(f"{prometheus.url}/api/v1/targets", trust_env=False).json()
+                error.add_note(str([t["lastError"] for t in targets["data"]["activeTargets"]]))
+                raise
+
         in_alerts = sorted(set(re.findall(r"ray_\w+", " ".join(alerts.values()))))
         for query in (*in_alerts, *panel_queries(dashboard)):
             if RARE.search(query):
                 series(query)
             else:
-                wait_for(lambda query=query: series(query), 60, query)
+                wait_for_data(query)
         wait_for(lambda: not series(alerts["KimiStageDown"]), 60, "each stage's gauge")
