@@ -2,11 +2,14 @@
 
 import re
 import socket
+from concurrent.futures import Future
 from unittest import mock
 
 import pytest
 from ray.serve._private.build_app import build_app
 from ray.serve._private.config import DeploymentConfig
+from ray.serve._private.controller import ServeController
+from ray.serve._private.default_impl import get_controller_impl
 from ray.serve._private.deploy_utils import get_deploy_args
 from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
 
@@ -16,7 +19,7 @@ from app.config.limits import Limits
 from app.config.settings import Settings, load_settings
 from app.config.shipped import serve_variables
 from app.config.stages import LIVE_ENGINE_KEYS, RESTART_KEYS, Stage
-from app.launch import lifecycle, validation
+from app.launch import controller, lifecycle, validation
 from app.main import build
 from app.protocol.errors import ConfigError
 from tests.support import ROOT
@@ -133,3 +136,19 @@ def test_a_config_error_is_reported_at_once_with_all_its_lines():
     message = "Traceback:\n  File x\napp.protocol.errors.ConfigError: no driver\n- no compiler\n"
     with pytest.raises(ConfigError, match=r"^no driver\n- no compiler$"):
         lifecycle.raise_if_failed(status(ApplicationStatus.DEPLOYING, message))
+
+
+def test_serves_controller_shuts_down_only_after_the_requests_have_ended():
+    actor_class, ending = get_controller_impl().__ray_metadata__.modified_class, Future()
+    actor = actor_class.__new__(actor_class)
+    with (
+        mock.patch.object(ServeController, "shutdown") as shutdown,
+        mock.patch.object(controller, "_on_this_node") as task,
+    ):
+        task().remote().future.return_value = ending
+        controller._end_requests_before_shutdown(ConfigFile("a", SHORTEST))
+        actor.shutdown()
+        shutdown.assert_not_called()
+        ending.set_result(None)
+        actor.shutdown()
+        shutdown.assert_called_once_with(actor)

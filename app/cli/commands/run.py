@@ -9,6 +9,7 @@ import copy
 import os
 import signal
 import tempfile
+import time
 from typing import Any
 
 import yaml
@@ -71,6 +72,7 @@ def _check_files(settings: Settings) -> None:
 
 
 def _serve(config: ConfigFile, address: str | None) -> None:
+    import click
     import ray
     from ray import serve
     from ray.serve.scripts import cli
@@ -88,8 +90,8 @@ def _serve(config: ConfigFile, address: str | None) -> None:
         lifecycle.wait_until_running(config)
         print(*lifecycle.ready_lines(config), sep="\n", flush=True)
         while True:
-            signal.pause()
-    except KeyboardInterrupt:
+            time.sleep(1)
+    except (KeyboardInterrupt, click.Abort):  # the second is Ctrl-C within Serve's command
         print("Stopping.", flush=True)
     finally:
         lifecycle.end_requests(config)
