@@ -79,10 +79,6 @@ class ImageReader:
         return decoded.size
 
 
-def read_image(image: Image, family: Family, limits: Limits) -> Picture:
-    return ImageReader(family, limits).read(image, "")
-
-
 def decode_rgb(data: bytes) -> PIL.Image.Image:
     """The image upright and in RGB, with white behind whatever is transparent."""
     image = PIL.Image.open(io.BytesIO(data))
