@@ -100,7 +100,9 @@ def delay_controller_shutdown(until: Callable[[], bool]) -> None:
     """Runs in Serve's controller, which calls `shutdown` in each round of its loop from Ctrl-C
     until it exits."""
     shutdown = ServeController.shutdown
-    ServeController.shutdown = lambda controller: shutdown(controller) if until() else None
+    # The running actor's class is a subclass, into which Ray has copied every method.
+    for actor_class in ServeController.__subclasses__():
+        actor_class.shutdown = lambda controller: shutdown(controller) if until() else None
 
 
 class _KeepsItsVersion(DeploymentConfig):
