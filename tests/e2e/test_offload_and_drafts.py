@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from app.standin.directive import directive
 from loadtest.chaos import essence, request_body
@@ -16,6 +15,7 @@ from tests.support import HELLO, WEATHER, WRITE, calls_of, pipeline, tokenizer_f
 BLOCK = 512  # vLLM's 64 tokens, times the 8 ranks of DCP
 GPU_BLOCKS = 40
 HOST_GIB = 30
+BYTES_PER_TOKEN = (61 + 1) * 576 * 2  # the draft model has one layer
 DRAFTS = 3
 
 
@@ -80,17 +80,9 @@ def counts(server, *names):
 
 
 def test_one_process_has_the_cache_of_the_layout(modelled):
-    ask(modelled, "sizes")
-    wait_for(lambda: total(modelled, "vllm_kv_offload_config_info"), 60, "the metrics")
-    labels = {
-        name: value
-        for family in text_string_to_metric_families(modelled.metrics())
-        if family.name in ("ray_vllm_kv_offload_config_info", "ray_vllm_cache_config_info")
-        for name, value in family.samples[0].labels.items()
-    }
-    bytes_per_token = (61 + 1) * 576 * 2  # the draft model has one layer
-    assert int(labels["block_size"]) == BLOCK
-    assert int(labels["cpu_num_chunks"]) == (HOST_GIB << 30) // bytes_per_token // BLOCK
+    log, host_tokens = modelled.log(), (HOST_GIB << 30) // BYTES_PER_TOKEN
+    assert f"KV cache size: {GPU_BLOCKS * BLOCK:,} tokens" in log
+    assert f"with {host_tokens} tokens of KV cache" in log
     assert not modelled.processes("ray::RayWorker")
 
 
@@ -102,7 +94,7 @@ def test_an_evicted_prompt_is_restored_for_its_own_key_only(modelled):
     evict_from_the_gpus(modelled, "restored")
     assert ask(modelled, "restored", key=KEYS[1]) == (size, 0)
     assert ask(modelled, "restored") == (size, size)
-    assert counts(modelled, *names) == [hits + size, loaded + size * (61 + 1) * 576 * 2]
+    assert counts(modelled, *names) == [hits + size, loaded + size * BYTES_PER_TOKEN]
 
 
 def test_a_failed_load_is_recomputed(modelled, fault_file):
