@@ -21,7 +21,7 @@ class RendererSettings(StrictModel):
     strict_api: bool = False
     keep_reasoning: bool = False
     repetition_detection: RepetitionDetection = DEFAULT_REPETITION
-    prompt_cache_mb: int = Field(256, ge=0)
+    prompt_cache_mb: int = Field(1_024, ge=0)
     limits: Limits = Limits()
 
     @field_validator("served_model_name")

@@ -14,7 +14,7 @@ from app.protocol.messages import Affinity, EngineRequest
 
 FILL = 0.9  # new conversations fill the cache this far; the rest is for live ones to grow into
 HOLD_AFTER_CALL_S = 120.0  # how long a place is kept for the next turn
-HOLD_AFTER_ANSWER_S = 70.0
+HOLD_AFTER_ANSWER_S = 90.0
 HOLD_AFTER_FIRST_CALL_S = 30.0  # shorter, since a first turn may be a one-shot extraction
 RETURN_WITHIN_S = 240.0  # a conversation whose place expired this recently need not queue again
 RESERVE_AFTER_S = 30.0  # after waiting this long, a request is passed only by small ones
@@ -36,7 +36,7 @@ class Ticket:
     footprint: Footprint
     since: float  # when it began to wait; once admitted, when the conversation got its place
     expires: float = math.inf  # when a waiter stops blocking others, or an idle place is freed
-    continued: bool = False  # the conversation has had a turn here before
+    continued: bool = False  # it is no one-shot: it had a turn here, or waited with a history
     keeps_place: bool = True  # false for a small request that was let past the queue
 
     @property
@@ -84,7 +84,7 @@ class Ledger:
         self._expire(now)
         previous_turn = ticket.affinity.previous_turn
         previous = self._idle.get(previous_turn) or self._idle.get(ticket.turn)
-        ticket.continued = bool(previous or self._lapsed.pop(previous_turn, None))
+        ticket.continued = bool(previous or self._lapsed.pop(previous_turn, None) is not None)
         if not (ticket.continued or force or self._may_enter(ticket, self._queue(now), now)):
             if self._held.missing(ticket.footprint) <= self._small_tokens:
                 ticket.keeps_place = False
@@ -132,6 +132,8 @@ class Ledger:
             ticket.expires = now + hold_s
             self._hold(ticket)
             self._idle[ticket.turn] = ticket
+        elif keeps_place:  # taken for a one-shot request; if it is not, its cache is still there
+            self._lapsed[ticket.turn] = now
 
     def census(self, now: float) -> Census:
         self._expire(now)
@@ -180,8 +182,10 @@ class Ledger:
 
     def _admit(self, ticket: Ticket, since: float) -> None:
         self._sent_away.pop(ticket.turn, None)
-        if not ticket.continued and since - ticket.since >= RESERVE_AFTER_S:
-            self._queue_moved_at = since
+        if not ticket.continued and since > ticket.since:  # it has waited
+            ticket.continued = bool(ticket.affinity.previous_turn)
+            if since - ticket.since >= RESERVE_AFTER_S:
+                self._queue_moved_at = since
         ticket.since = since
         self._hold(ticket)
         # Live conversations have outgrown the cache. vLLM evicts the least recently used.

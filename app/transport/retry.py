@@ -14,7 +14,7 @@ NEW_REQUEST_WAIT_S = 60.0
 MAX_LOSSES_WITHOUT_PROGRESS = 2
 MAX_IMAGE_RESENDS = 3
 # A request that waits for a place in one Engine's cache asks the other Engines this often.
-LOOK_ELSEWHERE_S = 10.0
+LOOK_ELSEWHERE_S = 30.0
 
 
 class RetryPolicy:

@@ -89,6 +89,23 @@ def test_those_waiting_go_in_order_as_places_expire():
     assert ledger.admit_waiting(rules.HOLD_AFTER_CALL_S) == [first.ticket]
 
 
+def test_a_conversation_that_waited_keeps_its_place_after_an_answer():
+    ledger, _ = full()
+    waiting = Conversation(ledger, 29_000)
+    waiting.previous_turn = next(_keys)
+    assert not waiting.ask(1)
+    assert ledger.admit_waiting(200) == [waiting.ticket]
+    waiting.finish(201, called_tool=False)
+    assert ledger.census(202).live == 1
+
+
+def test_a_follow_up_to_what_seemed_a_one_shot_request_does_not_queue():
+    ledger = Ledger(CACHE)
+    chat = Conversation(ledger, 29_000).turn(0, called_tool=False)
+    Conversation(ledger, 70_000).turn(1)
+    assert chat.ask(2)
+
+
 def test_a_request_that_was_sent_away_keeps_its_turn():
     ledger, live = full()
     first, second = Conversation(ledger, 29_000), Conversation(ledger, 29_000)
