@@ -89,7 +89,7 @@ class Sweep:
 
     def of_layout(self, name: str, model: Path) -> None:
         options, layout = self._options, LAYOUTS[name]
-        speed = min(options.speed or 10.0, layout.max_speed)
+        speed = min(options.speed or 8.0, layout.max_speed)
         if name == VLLM_OVERLOADED and not self._twice_capacity():
             print(f"Skipping {name}, which needs the result of {KIMI}", file=sys.stderr)
             return
@@ -140,8 +140,8 @@ def _parse_options() -> argparse.Namespace:
     add("--host", help="sweep this server instead. Its key is read from KIMI_API_KEY")
     add("--model", default="kimi")
     add("--agents", type=ascending_counts, help="the numbers to try, such as 8,16,32")
-    add("--window-s", type=positive_number, default=420.0, help="per point, on the server's clock")
-    add("--speed", type=positive_number, help="relative to real time: 10, or 1 with --host")
+    add("--window-s", type=positive_number, default=360.0, help="per point, on the server's clock")
+    add("--speed", type=positive_number, help="relative to real time: 8, or 1 with --host")
     add_checkpoint_option(parser)
     add("--json", type=Path, help="write each point here as it is measured")
     add("--resume", action="store_true", help="keep what --json has for the layouts not in --only")
