@@ -49,7 +49,7 @@ def targets(results: Results) -> Iterator[Target]:
     def at(name: str, agents: int) -> Service | None:
         return next((p.service for p in results.get(name, []) if p.service.agents == agents), None)
 
-    for name in results.keys() - {VLLM_OVERLOADED}:
+    for name in results.keys() - {VLLM_LIGHT, VLLM_OVERLOADED}:
         if not agents_served(results[name]):  # the ratios that need it cannot be checked
             yield Target(f"agents served by {label_of(name)}", 0, Limit.MIN, 1)
     if baseline := agents_served(results.get(FIRST_RELEASE, [])):
@@ -68,7 +68,7 @@ def targets(results: Results) -> Iterator[Target]:
             ratio = ours.turns_per_minute / peer.turns_per_minute
             yield Target(f"{title} turns, relative to vllm serve", ratio, Limit.MIN, 3)
     for peer in (point.service for point in results.get(VLLM_LIGHT, [])):
-        if (ours := at(KIMI, peer.agents)) and peer.served:
+        if (ours := at(KIMI, peer.agents)) and peer.turns:
             title = f"at {peer.agents} agents, below capacity: turns, relative to vllm serve"
             yield Target(title, ours.turns_per_minute / peer.turns_per_minute, Limit.MIN, 1)
 
