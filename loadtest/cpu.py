@@ -14,19 +14,30 @@ _ENGINE = re.compile(r"VLLM::EngineCore|VLLM::Worker|RayWorker")
 
 @dataclass(frozen=True)
 class CpuTime:
-    by_process: dict[str, float]  # seconds, by the name of the process
+    names: dict[int, str]  # by pid
+    seconds: dict[int, float]
 
     @classmethod
     def of(cls, *servers: Server) -> "CpuTime":
-        seconds: dict[str, float] = defaultdict(float)
+        names, seconds = {}, {}
         for process in (process for server in servers for process in server.processes()):
             with contextlib.suppress(psutil.Error):
-                seconds[_name(process)] += sum(process.cpu_times()[:2])
-        return cls(seconds)
+                names[process.pid] = _name(process)
+                seconds[process.pid] = sum(process.cpu_times()[:2])
+        return cls(names, seconds)
 
     def __sub__(self, earlier: "CpuTime") -> "CpuTime":
-        used = {name: s - earlier.by_process.get(name, 0) for name, s in self.by_process.items()}
-        return CpuTime(dict(sorted(used.items(), key=lambda item: -item[1])))
+        """A process that has exited in between, such as an idle Ray worker, is left out."""
+        used = {pid: s - earlier.seconds.get(pid, 0) for pid, s in self.seconds.items()}
+        return CpuTime(self.names, used)
+
+    @property
+    def by_process(self) -> dict[str, float]:
+        """Seconds by the name of the process, the busiest first."""
+        totals: dict[str, float] = defaultdict(float)
+        for pid, seconds in self.seconds.items():
+            totals[self.names[pid]] += seconds
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
     @property
     def front_end(self) -> dict[str, float]:

@@ -32,14 +32,15 @@ def draw_chart(results: Results, path: Path) -> None:
                 if not point.service.served:
                     axes.plot(x, y, "s" if is_peer else "o", color=colour, markerfacecolor="white")
                 if point.cpu_bound:
-                    axes.annotate(" CPU-bound", (x, y), fontsize=7, color=colour)
+                    axes.annotate(" *", (x, y), fontsize=13, color=colour)
         axes.set(title=title, xlabel="Coding agents")
         axes.grid(alpha=0.25)
     latency.set_yscale("log")
     latency.yaxis.set_major_formatter("{x:g}")
     latency.axhline(FIRST_TOKEN_LIMIT_S, color="grey", linestyle="--", linewidth=1)
     latency.set_xlim(left=0)
+    turns.set_ylim(bottom=0)
     left_out.legend(loc="upper left")
-    note = "Hollow markers: not all of those agents are served."
+    note = "Hollow: the agents are not served. *: the test machine was CPU-bound."
     figure.suptitle(f"{MODELLED}. {note}" if is_modelled(results) else note, fontsize=11)
     figure.savefig(path, dpi=110)
