@@ -1,6 +1,6 @@
 """Shows routing and autoscaling on the replay worker.
 
-python -m loadtest.scaling affinity   hit rate of three Engines, with our router and with Serve's
+python -m loadtest.scaling affinity   hit rate of three Engines, with and without cache affinity
 python -m loadtest.scaling ramp       replica counts under a Locust load that rises and falls
 """
 
@@ -56,7 +56,7 @@ def affinity() -> int:
             rates.append(asyncio.run(hit_rate(product.start(config))))
             names = (f"Engine_{replica['replica_id']}" for replica in product.replicas("Engine"))
             spread = [product.replica_logs(name).count("Generated") for name in names]
-        router = "ours" if ours else "Serve's default"
+        router = "cache affinity" if ours else "least loaded"
         print(f"| {engines} | {router} | {rates[-1]:.1%} | {rates[-1] / rates[0]:.2f} | {spread} |")
     return int(rates[1] < 0.95 * rates[0])
 
