@@ -17,7 +17,10 @@ HOLD_AFTER_CALL_S = 120.0  # how long a place is kept for the next turn
 HOLD_AFTER_ANSWER_S = 90.0
 HOLD_AFTER_FIRST_CALL_S = 30.0  # shorter, since a first turn may be a one-shot extraction
 RETURN_WITHIN_S = 240.0  # a conversation whose place expired this recently need not queue again
-RESERVE_AFTER_S = 30.0  # after waiting this long, a request is passed only by small ones
+# Requests that fit pass the first in the queue for this long, and after that only small ones do.
+# Counting from its arrival would make a long queue strictly first come, first served, which leaves
+# cache idle and costs a tenth of the turns.
+RESERVE_AFTER_S = 60.0
 # When the queue has not moved for this long, a conversation gives up its place. Each such swap
 # costs a full prefill, about ten seconds of the GPUs, so it has to be rare.
 ROTATE_AFTER_S = 900.0
@@ -35,6 +38,7 @@ class Ticket:
     priority: int
     footprint: Footprint
     since: float  # when it began to wait; once admitted, when the conversation got its place
+    first_since: float = math.inf  # when it came to be the first in the queue
     expires: float = math.inf  # when a waiter stops blocking others, or an idle place is freed
     continued: bool = False  # it is no one-shot: it had a turn here, or waited with a history
     keeps_place: bool = True  # false for a small request that was let past the queue
@@ -77,6 +81,7 @@ class Ledger:
             priority=request.priority,
             footprint=Footprint.of(request.generation, self._chunk_tokens),
             since=earlier.since if earlier else now,
+            first_since=earlier.first_since if earlier else math.inf,
         )
 
     def try_admit(self, ticket: Ticket, now: float, force: bool = False) -> bool:
@@ -162,10 +167,11 @@ class Ledger:
 
     def _may_enter(self, ticket: Ticket, queue: list[Ticket], now: float) -> bool:
         head = queue[0] if queue else ticket
+        head.first_since = min(head.first_since, now)
         passes_head = (
             head.turn == ticket.turn
             or ticket.priority > head.priority
-            or (ticket.priority == head.priority and now - head.since < RESERVE_AFTER_S)
+            or (ticket.priority == head.priority and now - head.first_since < RESERVE_AFTER_S)
         )
         fits = self._held.tokens + self._held.missing(ticket.footprint) <= FILL * self._capacity
         return passes_head and (fits or not self._places)

@@ -135,6 +135,15 @@ def test_smaller_requests_pass_a_large_one_but_cannot_starve_it():
     assert ledger.census(late).live == 1, "the small one ran without taking a place"
 
 
+def test_in_a_long_queue_smaller_requests_pass_each_new_first_one():
+    ledger = Ledger(CACHE)
+    Conversation(ledger, 60_000).turn(0).turn(0)
+    first, second, smaller = (Conversation(ledger, size) for size in (55_000, 55_000, 20_000))
+    assert not first.ask(0) and not second.ask(1)
+    assert not smaller.ask(rules.RESERVE_AFTER_S + 1)
+    assert ledger.admit_waiting(rules.HOLD_AFTER_CALL_S) == [first.ticket, smaller.ticket]
+
+
 def test_endless_conversations_do_not_starve_a_waiting_one():
     ledger, live = full()
     waiting = Conversation(ledger, 29_000)
