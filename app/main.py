@@ -9,8 +9,8 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
 from app.config.settings import Settings, load_settings
-from app.config.stages import LIVE_ENGINE_KEYS, Stage, stage_version
-from app.engine.deployment import Engine
+from app.config.stages import Stage, live_values, stage_version
+from app.engine.deployment import Engine, Prefill
 from app.engine.placement import engine_placement, require_gpus
 from app.ingress.deployment import MAX_OPEN_REQUESTS, Ingress
 from app.launch.versions import pin_version
@@ -42,7 +42,11 @@ def build(args: dict[str, Any]) -> serve.Application:
         raise BuildError(str(error)) from None
     for problem in settings.ineffective_arguments:
         logger.warning(problem)
-    engine = _deployment(Engine, settings).bind(settings)
+    prefill = None
+    if settings.prefill:
+        prefill_settings = settings.for_prefill()
+        prefill = _deployment(Prefill, prefill_settings).bind(prefill_settings)
+    engine = _deployment(Engine, settings).bind(settings, prefill)
     parser = _deployment(Parser, settings).bind(settings, engine)
     renderer = _deployment(Renderer, settings).bind(settings)
     return _deployment(Ingress, settings).bind(settings, renderer, parser)
@@ -51,9 +55,9 @@ def build(args: dict[str, Any]) -> serve.Application:
 def _deployment(kind: type, settings: Settings) -> serve.Deployment:
     stage = Stage(kind.__name__)
     options: dict[str, Any]
-    if stage is Stage.ENGINE:
+    if stage in (Stage.ENGINE, Stage.PREFILL):
         options = engine_placement(settings)
-        options["user_config"] = settings.model_dump(include=LIVE_ENGINE_KEYS)
+        options["user_config"] = live_values(settings)
     else:
         options = {
             # A stand-in worker is meant for one small machine, where every stage must fit.

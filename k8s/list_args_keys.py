@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from app.config.limits import Limits
+from app.config.prefill import PrefillSettings
 from app.config.settings import Settings
 
 FILE = Path(__file__).parent / "chart" / "files" / "args-keys.yaml"
@@ -18,6 +19,7 @@ def known_keys() -> dict[str, list[str]]:
     return {
         "args": sorted(Settings.model_fields),
         "args.limits": sorted(Limits.model_fields),
+        "args.prefill": sorted(PrefillSettings.model_fields),
         "args.engine": sorted(field.name for field in dataclasses.fields(AsyncEngineArgs)),
     }
 

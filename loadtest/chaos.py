@@ -1,6 +1,7 @@
 """Kills replicas at seeded times under load, and compares each reply with the undisturbed one.
 
 python -m loadtest.chaos --streams 1000 --kills 20
+python -m loadtest.chaos --config replay-gang     or replay-split
 """
 
 import argparse
@@ -9,40 +10,55 @@ import contextlib
 import itertools
 import json
 import sys
+import uuid
 from collections import Counter
 from random import Random
 from typing import Any
 
 import psutil
 
-from app.config.settings import load_settings
+from app.config.document import load_config
 from app.kimi.vocabulary import Vocabulary, load_vocabulary
 from loadtest import workload
 from loadtest.scripts import write_file_script
-from loadtest.servers import Product, shipped_config
+from loadtest.servers import RUN_VLLM, Product, shipped_config
 from loadtest.wire import Reply, http_request, send
 
-STAGES = ("Engine", "Parser", "Renderer")
-CORE = "engine core"
-VICTIMS = ("Engine", CORE, "Parser", "Parser", "Renderer")
+CORE, PREFILL_CORE = "engine core", "Prefill's engine core"
+_STAGE_OF_CORE = {CORE: "Engine", PREFILL_CORE: "Prefill"}
+VICTIMS = {  # by config
+    "replay": ("Engine", CORE, "Parser", "Parser", "Renderer"),
+    "replay-gang": ("Engine", CORE, "Parser"),
+    "replay-split": ("Prefill", PREFILL_CORE, "Engine", CORE, "Parser"),
+}
+# Each request of the run goes to a Prefill replica, and spends several steps there.
+_BUSY_PREFILL = {
+    "min_tokens": 256,
+    "max_open_requests": 64,
+    "engine": {"max_num_batched_tokens": 256},
+}
 USERS, DISTINCT_REQUESTS = 32, 64
 
 
-def doubled_config(**args: Any) -> dict[str, Any]:
-    """The replay config with two replicas of each stage that can fail over."""
-    return shipped_config("replay", {stage: {"num_replicas": 2} for stage in STAGES}, **args)
+def doubled_config(name: str = "replay", **args: Any) -> dict[str, Any]:
+    """A replay config with two replicas, or two gangs, of each stage that can fail over."""
+    settings = load_config(name).settings
+    counts = {"Engine": 2 * settings.topology.data_parallel_size, "Parser": 2, "Renderer": 2}
+    if settings.prefill:
+        counts["Prefill"], args = 2, {"prefill": _BUSY_PREFILL} | args
+    return shipped_config(name, {stage: {"num_replicas": n} for stage, n in counts.items()}, **args)
 
 
 def victims(product: Product, kind: str) -> list[psutil.Process]:
     """The live replicas of a stage, or their vLLM engine cores."""
-    found = []
+    found, stage = [], _STAGE_OF_CORE.get(kind, kind)
     cores = product.processes("VLLM::EngineCore")
-    for replica in product.replicas("Engine" if kind == CORE else kind):
+    for replica in product.replicas(stage):
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(replica["pid"])
             own = [child for child in process.children() if child in cores]
-            if process.cmdline() and (own or kind not in ("Engine", CORE)):
-                found.append(own[0] if kind == CORE else process)
+            if process.cmdline() and (own or stage not in RUN_VLLM):
+                found.append(process if kind == stage else own[0])
     return found
 
 
@@ -70,8 +86,14 @@ def essence(reply: Reply) -> tuple[Any, ...] | None:
 
 
 async def chaos(
-    product: Product, vocabulary: Vocabulary, streams: int, kills: int, seed: int
+    product: Product,
+    vocabulary: Vocabulary,
+    streams: int,
+    kills: int,
+    seed: int,
+    config: str = "replay",
 ) -> dict[str, Any]:
+    settings, kinds = load_config(config).settings, VICTIMS[config]
     bodies = [request_body(vocabulary, number) for number in range(DISTINCT_REQUESTS)]
     requests = list(map(http_request, bodies))
     expected = list(map(essence, await asyncio.gather(*(send(product.port, r) for r in requests))))
@@ -84,18 +106,21 @@ async def chaos(
     async def user() -> None:
         while counts["streams"] < streams or killed.total() < kills:
             number = next(order)
-            got = essence(await send(product.port, requests[number]))
+            request = requests[number]
+            if settings.prefill:  # a cached prompt would stay in the Engine
+                request = http_request(bodies[number] | {"cache_salt": uuid.uuid4().hex})
+            got = essence(await send(product.port, request))
             counts["streams" if bodies[number]["stream"] else "whole_replies"] += 1
             counts["lost"] += got is None
             counts["changed"] += got not in (None, expected[number])
 
     async def killer(rng: Random) -> None:
         while killed.total() < kills:
-            for kind in rng.sample(VICTIMS, len(VICTIMS))[: kills - killed.total()]:
+            for kind in rng.sample(kinds, len(kinds))[: kills - killed.total()]:
                 await asyncio.sleep(rng.uniform(4, 12))
                 # Were each new Engine killed as it came, streams would rightly use up their
-                # `max_resumes`. So an Engine is killed only while it has a peer.
-                needed = 2 if kind in ("Engine", CORE) else 1
+                # `max_resumes`. So an Engine is killed only while it has a peer in another gang.
+                needed = 2 * settings.topology.data_parallel_size if kind in ("Engine", CORE) else 1
                 while len(alive := await asyncio.to_thread(victims, product, kind)) < needed:
                     await asyncio.sleep(1)
                 rng.choice(alive).kill()
@@ -103,23 +128,27 @@ async def chaos(
                 print(f"Killed one {kind} of {len(alive)}", file=sys.stderr)
 
     await asyncio.gather(killer(Random(seed)), *(user() for _ in range(USERS)))
-    resumed = product.replica_logs().count("resuming on another")
-    return {**counts, "kills": killed.total(), "killed": dict(killed), "resumed": resumed}
+    logs = product.replica_logs()
+    counts["resumed"] = logs.count("resuming on another")
+    if settings.prefill:
+        counts["remote_prefills"] = logs.count("from a Prefill replica")
+        counts["fallbacks"] = logs.count("prefilled in the Engine")
+    return {**counts, "kills": killed.total(), "killed": dict(killed)}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, default=1_000, help="at needed")
+    parser.add_argument("--streams", type=int, default=1_000, help="at least this many")
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--config", choices=VICTIMS, default="replay")
     options = parser.parse_args()
-    config = doubled_config()
-    settings = load_settings(config["applications"][0]["args"])
+    settings = load_config(options.config).settings
     vocabulary = load_vocabulary(settings.vocabulary_source, settings.model_family)
     with Product() as product:
-        product.start(config)
+        product.start(doubled_config(options.config))
         counts = asyncio.run(
-            chaos(product, vocabulary, options.streams, options.kills, options.seed)
+            chaos(product, vocabulary, options.streams, options.kills, options.seed, options.config)
         )
     print(json.dumps(counts, indent=1))
     return int(bool(counts["lost"] or counts["changed"]))

@@ -198,6 +198,7 @@ class CodingAgent(FastHttpUser):
             if turn.read_line(bytes(line)):
                 if last_output:
                     self._log_stat(GAP, self._ms_since(last_output))
+                    self.record.gaps.append(round(time.time() - last_output, 4))
                 else:
                     self._note_first_token()
                 last_output = time.time()

@@ -9,14 +9,14 @@ import math
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 import psutil
 
 from loadtest.cpu import CpuTime
-from loadtest.layouts import KIMI, LAYOUTS, VLLM_OVERLOADED, worker_lag_s
+from loadtest.layouts import KIMI, LAYOUTS, VLLM_OVERLOADED, nodes_of, worker_lag_s
 from loadtest.options import ascending_counts, positive_number
 from loadtest.peers import add_checkpoint_option, text_model_folder
 from loadtest.servers import Server, wait_for
@@ -31,6 +31,8 @@ from loadtest.turn_log import summarize
 JOIN_INTERVAL_S = 10  # a new agent's whole prompt has to be prefilled, which takes most of this
 RUSH_INTERVAL_S = 2  # for an overload, where the new agents can only queue
 SETTLE_S = 60
+# The gaps between tokens are also measured while this many agents join, each with a cold prompt.
+ARRIVALS, ARRIVAL_INTERVAL_S = 16, 20
 MAX_COLD_TURN_S = 60
 
 
@@ -47,6 +49,16 @@ class Run:
         added = total - self.swarm.agents
         self.swarm.grow_to(total, per_second=self.speed / interval_s)
         time.sleep((added * interval_s + SETTLE_S) / self.speed)
+
+    def gap_under_arrivals(self, total: int) -> float:
+        """Grows to `total` agents, and returns the p99 gap between tokens as the last ones join."""
+        if total > ARRIVALS:
+            self.add_agents(total - ARRIVALS, JOIN_INTERVAL_S)
+        start = time.time()
+        self.add_agents(total, ARRIVAL_INTERVAL_S)
+        end, records = time.time() - SETTLE_S / self.speed, self.swarm.turns.read()
+        service = summarize(records, agents=total, start=start, end=end, speed=self.speed)
+        return service.token_gap_p99_s
 
     def wait_for_every_agent(self) -> None:
         """Waits until each agent has had a turn, so that no miss is due to its cold start."""
@@ -108,8 +120,12 @@ class Sweep:
 
     def _climb(self, name: str, run: Run, counts: tuple[int, ...]) -> None:
         for agents in counts:
-            run.add_agents(agents, JOIN_INTERVAL_S)
-            self._save(name, point := run.measure())
+            gap_s = 0.0
+            if agents == counts[0] and nodes_of(name) > 1:
+                gap_s = run.gap_under_arrivals(agents)
+            else:
+                run.add_agents(agents, JOIN_INTERVAL_S)
+            self._save(name, point := replace(run.measure(), arrival_gap_p99_s=gap_s))
             if not point.service.served:
                 break
 

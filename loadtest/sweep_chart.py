@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from loadtest.layouts import VLLM_LIGHT
+from loadtest.layouts import VLLM_LIGHT, nodes_of
 from loadtest.sweep_report import MODELLED, Point, Results, is_modelled, label_of
 from loadtest.turn_log import FIRST_TOKEN_LIMIT_S
 
@@ -12,7 +12,9 @@ def draw_chart(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     series: dict[str, list[Point]] = defaultdict(list)
-    for name, points in results.items():
+    # The chart is of one node, unless only layouts of two were run.
+    per_node = {name: points for name, points in results.items() if nodes_of(name) <= 1}
+    for name, points in (per_node or results).items():
         series[label_of(name)] += points
     figure = Figure(figsize=(12, 4), layout="constrained")
     latency, turns, left_out = figure.subplots(1, 3, sharex=True)

@@ -5,17 +5,20 @@ from dataclasses import dataclass
 
 from loadtest.layouts import (
     FIRST_RELEASE,
+    GANG,
     HARDWARE,
     KIMI,
     LAYOUTS,
     OFFLOAD,
+    SPLIT,
+    TWO_REPLICAS,
     VLLM_LIGHT,
     VLLM_OVERLOADED,
 )
 from loadtest.tables import Limit, Target, print_table, print_targets
 from loadtest.turn_log import Service
 
-MODELLED = f"Modelled for one node of 8 {HARDWARE} GPUs, not measured on GPUs"
+MODELLED = f"Modelled for nodes of 8 {HARDWARE} GPUs, not measured on GPUs"
 _SATURATED, _MAX_WORKER_LAG = 0.9, 0.05
 
 
@@ -28,6 +31,7 @@ class Point:
     process_cpu: dict[str, float]  # in cores
     worker_lag: float  # the share of the window that the replay worker lost waiting for the CPU
     faults: list[str]
+    arrival_gap_p99_s: float = 0.0  # between tokens, while the last agents joined; 0 if not taken
 
     @property
     def cpu_bound(self) -> bool:
@@ -71,13 +75,23 @@ def targets(results: Results) -> Iterator[Target]:
         if (ours := at(KIMI, peer.agents)) and peer.turns:
             title = f"at {peer.agents} agents, below capacity: turns, relative to vllm serve"
             yield Target(title, ours.turns_per_minute / peer.turns_per_minute, Limit.MIN, 1)
+    for plain in results.get(TWO_REPLICAS, []):
+        title = f"at {plain.service.agents} agents, relative to plain replicas:"
+        if gang := at(GANG, plain.service.agents):
+            share = gang.hit_rate / plain.service.hit_rate
+            yield Target(f"{title} a gang's hit rate", share, Limit.MIN, 0.95)
+        for split in results.get(SPLIT, []) if plain.arrival_gap_p99_s else ():
+            if split.arrival_gap_p99_s and split.service.agents == plain.service.agents:
+                share = split.arrival_gap_p99_s / plain.arrival_gap_p99_s
+                yield Target(f"{title} the split's p99 gap under arrivals", share, Limit.MAX, 0.5)
 
 
 def report(results: Results) -> None:
     if is_modelled(results):
         print(f"\n{MODELLED}.")
     headings = ["Server", "Agents", "Served", "Turns per minute", "Hit rate"]
-    headings += ["First token p50, s", "p90, s", "Agents left out", "Waits over 10 s"]
+    headings += ["First token p50, s", "p90, s", "Token gap p99, s"]
+    headings += ["Agents left out", "Waits over 10 s"]
     headings += ["Failed turns", "CPU: machine, busiest process, worker's lag"]
     print_table(headings, (point_row(name, p) for name, points in results.items() for p in points))
     print_table(
@@ -99,6 +113,7 @@ def point_row(name: str, point: Point) -> list[object]:
         f"{service.long_waits}: median {service.long_wait_p50_s:.0f} s, longest "
         f"{service.long_wait_max_s:.0f} s; {service.still_waiting} not over"
     )
+    arrivals = f"; {gap_s:.2f} under arrivals" if (gap_s := point.arrival_gap_p99_s) else ""
     shares = (point.machine_cpu, max(point.process_cpu.values(), default=0), point.worker_lag)
     cpu = ", ".join(f"{share:.0%}" for share in shares)
     return [
@@ -109,6 +124,7 @@ def point_row(name: str, point: Point) -> list[object]:
         f"{service.hit_rate:.0%}",
         service.first_token_p50_s,
         service.first_token_p90_s,
+        f"{service.token_gap_p99_s:.2f}{arrivals}",
         service.agents_left_out,
         waits if service.long_waits else 0,
         f"{service.failed_turns}: {'; '.join(point.faults)}" if point.faults else 0,

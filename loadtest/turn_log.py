@@ -26,6 +26,7 @@ class TurnRecord(msgspec.Struct, omit_defaults=True):
     output_tokens: int = 0
     retries: int = 0
     fault: str = ""
+    gaps: list[float] = []  # between the events that carried output
 
 
 class TurnLog:
@@ -59,6 +60,7 @@ class Service:
     long_wait_p50_s: float
     long_wait_max_s: float
     still_waiting: int  # of the long waits, those that had not ended
+    token_gap_p99_s: float = 0.0
 
     @property
     def served(self) -> bool:
@@ -102,4 +104,12 @@ def summarize(
         long_wait_p50_s=statistics.median(long_waits),
         long_wait_max_s=max(long_waits),
         still_waiting=sum(stop == end for _, stop in late),
+        token_gap_p99_s=_token_gap_p99(finished) * speed,
     )
+
+
+def _token_gap_p99(records: list[TurnRecord]) -> float:
+    """An event can carry several tokens, of which all but the first have a gap of zero."""
+    longest_first = sorted((gap for record in records for gap in record.gaps), reverse=True)
+    rank = sum(record.output_tokens for record in records) // 100
+    return longest_first[rank] if rank < len(longest_first) else 0.0

@@ -2,7 +2,7 @@
 
 import pytest
 
-SHARED_SERVERS = ("server", "k3", "pair")
+SHARED_SERVERS = ("server", "k3", "pair", "split", "gangs")
 
 
 def pytest_addoption(parser):

@@ -12,7 +12,7 @@ AGENT_TOKENS = 100_000  # the mean context of real coding agents; docs/sizing.md
 HOST_MEMORY_GIB = 700  # what a published K3 deployment gives each GPU node
 SHARED_MEMORY_GIB = 64
 SUGGESTED_OFFLOAD_GIB = 1_000
-MAX_PIPELINE_STAGES = 64
+MAX_PARALLEL_SIZE = 64
 
 
 def layout_faults(layout: Layout, gpus_per_node: int) -> Iterator[str]:
@@ -25,6 +25,10 @@ def layout_faults(layout: Layout, gpus_per_node: int) -> Iterator[str]:
         yield f"tensor_parallel_size must divide the {model.attention_heads} attention heads"
     if tensor * topology.prefill_context_parallel_size % topology.decode_context_parallel_size:
         yield "decode_context_parallel_size must divide tensor_parallel_size"
+    if layout.uses_nixl and topology.decode_context_parallel_size not in (1, tensor):
+        yield "with args.prefill, decode_context_parallel_size must be 1 or tensor_parallel_size"
+    if topology.data_parallel_size > 1 and tensor < gpus_per_node and gpus_per_node % tensor:
+        yield f"a gang's ranks of {tensor} GPUs do not fill nodes of {gpus_per_node}"
     if tensor > gpus_per_node:
         yield (
             f"{tensor} tensor-parallel GPUs do not fit on one node: set tensor_parallel_size to "
@@ -49,15 +53,16 @@ def context_length(layout: Layout) -> int:
 
 
 def node_needs(layout: Layout, gpus_per_node: int) -> Iterator[str]:
-    topology = layout.topology
-    nodes = math.ceil(topology.gpus / gpus_per_node)
-    replicas_per_node = max(1, gpus_per_node // topology.gpus)
-    offload_gib = math.ceil(offload_bytes(layout.engine) / GIB * replicas_per_node / nodes)
+    topology, unit = layout.topology, unit_of(layout)
+    nodes = math.ceil(topology.gang_gpus / gpus_per_node)
+    replicas = replicas_per_node(layout, gpus_per_node)
+    offload_gib = math.ceil(offload_bytes(layout.engine) / GIB * replicas)
+    ranks = f" x data {topology.data_parallel_size}" if unit == "gang" else ""
     yield (
-        f"GPUs:     {topology.gpus} per replica (tensor {topology.tensor_parallel_size} x "
-        f"pipeline {topology.pipeline_parallel_size})"
+        f"GPUs:     {topology.gang_gpus} per {unit} (tensor {topology.tensor_parallel_size} x "
+        f"pipeline {topology.pipeline_parallel_size}{ranks})"
     )
-    yield f"Nodes:    {nodes} per replica"
+    yield f"Nodes:    {nodes} per {unit}"
     yield (
         f"Disk:     {math.ceil(layout.weights_gb * 1.1)} GB, for {layout.weights_gb} GB of weights"
         + (", the draft model's included" if layout.draft.weights_gb else "")
@@ -66,6 +71,17 @@ def node_needs(layout: Layout, gpus_per_node: int) -> Iterator[str]:
         f"Memory:   {HOST_MEMORY_GIB + offload_gib:,} GiB per GPU node, "
         f"{SHARED_MEMORY_GIB + offload_gib:,} GiB of it shared; 8 GiB per CPU node"
     )
+
+
+def replicas_per_node(layout: Layout, gpus_per_node: int) -> float:
+    """A fraction for a replica that spans nodes."""
+    gpus = layout.topology.gpus
+    return gpus_per_node // gpus or 1 / math.ceil(gpus / gpus_per_node)
+
+
+def unit_of(layout: Layout) -> str:
+    """What the deployment grows by."""
+    return "gang" if layout.topology.data_parallel_size > 1 else "replica"
 
 
 @dataclass(frozen=True)
@@ -81,7 +97,7 @@ class Capacity:
         """How many agents one replica keeps cached between their turns."""
         return int(self.layout.cache_tokens(self.memory_gib) * FILL / self.agent_tokens)
 
-    def report(self) -> Iterator[str]:
+    def cache_report(self) -> Iterator[str]:
         """Raises a ConfigError with the fix if the weights or one full context do not fit."""
         layout, free_gib = self.layout, self.layout.free_gib(self.memory_gib)
         if free_gib <= 0:
@@ -101,9 +117,15 @@ class Capacity:
             yield f"Offload:  about {host_tokens:,} tokens in host memory{verdict}"
         if context > 0:
             yield f"Context:  {context:,} tokens fit, and {tokens - context:,} remain for others"
-        yield f"Agents:   about {self.agents} per replica, at {self.agent_tokens:,} tokens each"
+
+    def agents_report(self) -> Iterator[str]:
+        ranks = self.layout.topology.data_parallel_size
+        gang = f" ({ranks * self.agents} per gang)" if ranks > 1 else ""
+        yield (
+            f"Agents:   about {self.agents} per replica{gang}, at {self.agent_tokens:,} tokens each"
+        )
         for key, value in self._changes():
-            changed = layout.with_arguments(**{key: value})
+            changed = self.layout.with_arguments(**{key: value})
             agents = Capacity(changed, self.memory_gib, self.agent_tokens).agents
             if agents > self.agents * 1.1:
                 yield f"          about {agents} with args.engine.{key}: {value}"
@@ -120,12 +142,11 @@ class Capacity:
 
     def _fix_for_weights(self) -> str:
         layout = self.layout
-        first = layout.topology.pipeline_parallel_size + 1
-        for stages in range(first, MAX_PIPELINE_STAGES + 1):
-            if layout.with_arguments(pipeline_parallel_size=stages).free_gib(self.memory_gib) > 0:
+        key = "data_parallel_size" if unit_of(layout) == "gang" else "pipeline_parallel_size"
+        for size in range(getattr(layout.topology, key) + 1, MAX_PARALLEL_SIZE + 1):
+            if layout.with_arguments(**{key: size}).free_gib(self.memory_gib) > 0:
                 return (
                     f"the weights do not fit: each GPU is {-layout.free_gib(self.memory_gib):.0f} "
-                    "GiB short. Use larger GPUs, or raise args.engine.pipeline_parallel_size to "
-                    f"at least {stages}"
+                    f"GiB short. Use larger GPUs, or raise args.engine.{key} to at least {size}"
                 )
         return "the weights do not fit on any number of these GPUs: use larger ones"

@@ -1,8 +1,9 @@
-"""The keys of `args` that only the Engine reads."""
+"""The keys of `args` that only the Engine and the Prefill deployment read."""
 
 from pydantic import Field
 
 from app.config.model import ModelSettings
+from app.config.prefill import PrefillSettings
 from app.config.topology import Topology, positive_integer
 
 DEFAULT_MAX_NUM_SEQS = 256
@@ -14,6 +15,7 @@ class EngineSettings(ModelSettings):
     stall_timeout_s: float = Field(330, gt=0)
     admit_by_conversation: bool = True
     load_timeout_s: float = Field(4 * 3_600, gt=0)
+    prefill: PrefillSettings | None = None
 
     @property
     def topology(self) -> Topology:

@@ -24,6 +24,7 @@ OVERHEAD_GIB = 10.3
 # A guess. It matters only as the utilization nears 1.
 RESERVE_GIB = 4.0
 MLA_BYTES_PER_LAYER = (512 + 64) * 2  # per token in BF16: the latent vector and the rotary key
+NIXL = "NixlConnector"
 
 
 @dataclass(frozen=True)
@@ -32,17 +33,21 @@ class ModelSize:
     attention_layers: int  # those that keep a KV cache
     context_length: int = 0
     attention_heads: int | None = None
+    dense_gb: int = 0  # all but the routed experts. Every data-parallel rank has a copy
 
 
-_K2_INT4 = ModelSize(595, attention_layers=61, context_length=262_144, attention_heads=64)
+_K2_INT4 = ModelSize(
+    595, attention_layers=61, context_length=262_144, attention_heads=64, dense_gb=23
+)
 MODELS = {
     "k2": replace(_K2_INT4, weights_gb=1_030),
     "k2-thinking": _K2_INT4,
     "k2.5": _K2_INT4,
     "k2.6": _K2_INT4,
     "k2.7": _K2_INT4,
-    # Its other 69 layers are recurrent. Their state per sequence is not counted.
-    "k3": ModelSize(1_560, attention_layers=24, context_length=1_048_576),
+    # Its other 69 layers are recurrent. Their state per sequence is not counted, and the size of
+    # its dense weights is a guess.
+    "k3": ModelSize(1_560, attention_layers=24, context_length=1_048_576, dense_gb=100),
 }
 _K2_NVFP4_GB = 600  # what vLLM's recipe budgets; like INT4, it takes 4.5 bits per expert weight
 # Draft models by `speculative_config.method`. The sizes are guesses from their architectures.
@@ -106,6 +111,12 @@ class Layout:
         return self.model.weights_gb + self.draft.weights_gb
 
     @property
+    def replica_weights_gb(self) -> float:
+        """What one replica loads. A gang's ranks share only the routed experts."""
+        experts_gb = self.model.weights_gb - self.model.dense_gb
+        return self.weights_gb - experts_gb + experts_gb / self.topology.data_parallel_size
+
+    @property
     def kv_bytes_per_token(self) -> int:
         """For one copy of the cache, the draft model's layers included."""
         layers = self.model.attention_layers + self.draft.attention_layers
@@ -120,15 +131,22 @@ class Layout:
         return max(1, topology.tensor_parallel_size // topology.decode_context_parallel_size)
 
     @property
+    def uses_nixl(self) -> bool:
+        return (self.engine.get("kv_transfer_config") or {}).get("kv_connector") == NIXL
+
+    @property
     def utilization(self) -> float:
-        """vLLM's default on CUDA is the extensible KV cache, which takes all the free memory."""
-        is_extensible = self.engine.get("enable_extensible_kv_cache") is not False
+        """vLLM's default on CUDA is the extensible KV cache, which takes all the free memory.
+        With NIXL it is off, unless the GPUs have an IMEX channel."""
+        is_extensible = self.engine.get("enable_extensible_kv_cache")
+        if is_extensible is None:
+            is_extensible = not self.uses_nixl
         return self.engine.get("gpu_memory_utilization") or (1.0 if is_extensible else 0.92)
 
     def free_gib(self, memory_gib: float) -> float:
         """What each GPU has left after the weights. It is negative if they do not fit."""
         usable = min(memory_gib * self.utilization, memory_gib - RESERVE_GIB)
-        return usable - self.weights_gb * 1e9 / GIB / self.topology.gpus - OVERHEAD_GIB
+        return usable - self.replica_weights_gb * 1e9 / GIB / self.topology.gpus - OVERHEAD_GIB
 
     def gpu_cache_tokens(self, memory_gib: float) -> int:
         per_gpu = self.engine.get("kv_cache_memory_bytes") or self.free_gib(memory_gib) * GIB

@@ -5,13 +5,14 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, get_args
 
 from pydantic import NonNegativeFloat, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from app.config.engine import EngineSettings
 from app.config.ingress import IngressSettings
+from app.config.prefill import blaming_prefill, with_nixl
 from app.config.renderer import RendererSettings
 from app.config.replay import ReplaySettings
 from app.config.transport import TransportSettings
@@ -55,6 +56,17 @@ class Settings(
             if key in self.engine
         ]
 
+    def for_prefill(self) -> Self:
+        """The settings of a Prefill replica, whose `engine` has that deployment's arguments."""
+        assert self.prefill
+        own = self.model_copy(deep=True)
+        own.engine = self.prefill.engine_arguments(self.engine)
+        with blaming_prefill():
+            _check_engine_arguments(own)
+            own.engine = with_nixl(own.engine, "kv_producer")
+        _limit_context_parallelism(own)
+        return own
+
 
 def load_settings(args: dict[str, Any]) -> Settings:
     """Validates `args`, and fills in the tokenizer and the family."""
@@ -64,6 +76,9 @@ def load_settings(args: dict[str, Any]) -> Settings:
         raise ConfigError("; ".join(map(_explain, error.errors()))) from None
     _check_engine_arguments(settings)
     _limit_context_parallelism(settings)
+    if settings.prefill:
+        settings.engine = with_nixl(settings.engine, "kv_consumer")
+        settings.for_prefill()  # raises for a bad argument
     settings.family = settings.family or _detect_family(settings)
     if settings.family not in FAMILIES:
         raise ConfigError(f"args.family is {settings.family!r}; use one of {', '.join(FAMILIES)}")
@@ -102,7 +117,8 @@ def _explain(error: ErrorDetails) -> str:
     if error["type"] == "extra_forbidden":
         section: Any = Settings
         for parent in parents[1:]:
-            section = section.model_fields[parent].annotation
+            annotation = section.model_fields[parent].annotation
+            section = next(iter(get_args(annotation)), annotation)  # it may be optional
         return unknown_key(key, getattr(section, "model_fields", ()), ".".join(parents))
     return f"{'.'.join([*parents, key])}: {error['msg']}"
 

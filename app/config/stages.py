@@ -3,6 +3,7 @@
 import hashlib
 import json
 from enum import StrEnum
+from typing import Any
 
 from app.config.engine import EngineSettings
 from app.config.ingress import IngressSettings
@@ -20,10 +21,11 @@ class Stage(StrEnum):
     RENDERER = "Renderer"
     PARSER = "Parser"
     ENGINE = "Engine"
+    PREFILL = "Prefill"  # only with `args.prefill`
 
 
 _MODEL = set(ModelSettings.model_fields)
-# A running Engine takes these through Serve's `reconfigure`, with no reload.
+# A running Engine or Prefill takes these through Serve's `reconfigure`, with no reload.
 LIVE_ENGINE_KEYS = set(EngineSettings.model_fields) - _MODEL
 RESTART_KEYS: dict[Stage, set[str]] = {
     Stage.INGRESS: {
@@ -41,7 +43,25 @@ RESTART_KEYS: dict[Stage, set[str]] = {
         "limits.schema_expansion",
     },
     Stage.ENGINE: {*_MODEL, *ReplaySettings.model_fields},
+    Stage.PREFILL: {*_MODEL, *ReplaySettings.model_fields},
 }
+
+
+def engine_stages(settings: Settings) -> dict[Stage, Settings]:
+    """The stages that run vLLM, each with its own engine arguments."""
+    prefill = {Stage.PREFILL: settings.for_prefill()} if settings.prefill else {}
+    return {Stage.ENGINE: settings} | prefill
+
+
+def live_values(settings: Settings) -> dict[str, Any]:
+    """Serve's `user_config` for the stages that run vLLM."""
+    return settings.model_dump(include=LIVE_ENGINE_KEYS, exclude={"prefill": {"engine"}})
+
+
+def apply_live_values(settings: Settings, values: dict[str, Any]) -> None:
+    checked = EngineSettings.model_validate({"model": settings.model} | values)
+    for key in values:
+        setattr(settings, key, getattr(checked, key))
 
 
 def stage_version(stage: Stage, settings: Settings) -> str:

@@ -34,13 +34,13 @@ _H200 = GPU_SPEEDS["H200"]
 class Shape:
     layers: int
     active_parameters: float
-    dense_bytes: float  # the weights that every step reads; the rest are routed experts
+    dense_parameters: float  # of those, the ones outside the routed experts
     expert_share: float  # of the routed experts, those that one token uses
 
 
-_K2 = Shape(layers=61, active_parameters=32e9, dense_bytes=23e9, expert_share=8 / 384)
-# The active parameters and dense weights of K3 are guesses.
-_K3 = Shape(layers=93, active_parameters=100e9, dense_bytes=100e9, expert_share=16 / 896)
+_K2 = Shape(layers=61, active_parameters=32e9, dense_parameters=11.5e9, expert_share=8 / 384)
+# The active and dense parameters of K3 are guesses.
+_K3 = Shape(layers=93, active_parameters=100e9, dense_parameters=50e9, expert_share=16 / 896)
 
 # Fitted.
 LAYER_LATENCY_S = 118e-6  # kernel launches and all-reduces on H200; scaled by memory bandwidth
@@ -52,6 +52,7 @@ DCP_TOKEN_S = 1.3e-6  # DCP's exchange of queries and outputs, per decoded token
 ATTENTION_EFFICIENCY = 0.6  # of peak FLOPS
 BANDWIDTH = 0.85  # of the peak, while reading dense weights and the KV cache
 DCP_LATENCY_S = 60e-6  # three collectives per attention layer
+ALL_TO_ALL_LATENCY_S = 100e-6  # a gang's dispatch and combine, per layer
 LINK_BYTES_PER_S = 300e9  # between GPUs
 HOST_BYTES_PER_S = 25e9  # from host memory to each GPU
 DRAFT_LAYERS = 3  # one pass of a draft model takes as long as this many layers
@@ -71,14 +72,14 @@ class Work:
 
     prefill_tokens: int = 0
     prefill_context: int = 0  # the tokens before each chunk, summed
-    prefill_pairs: float = 0  # of a query and a key that it attends to
+    prefill_pairs: int = 0  # of a query and a key that it attends to
     sequences: int = 0  # that decode
     decode_context: int = 0  # their lengths, summed
 
     def add_prefill(self, tokens: int, context: int) -> Self:
         self.prefill_tokens += tokens
         self.prefill_context += context
-        self.prefill_pairs += tokens * (context + tokens / 2)
+        self.prefill_pairs += tokens * context + tokens * tokens // 2
         return self
 
 
@@ -113,12 +114,17 @@ class StepTime:
         attention_s = attention_layers / (flops * ATTENTION_EFFICIENCY)
         cached_bytes = layout.kv_bytes_per_token * layout.cache_copies  # over all GPUs
         layer_s = LAYER_LATENCY_S * _H200.bytes_per_s / speed.bytes_per_s
-        expert_bytes = layout.model.weights_gb * 1e9 - shape.dense_bytes
+        dense_bytes, ranks = layout.model.dense_gb * 1e9, topology.data_parallel_size
+        expert_bytes = layout.model.weights_gb * 1e9 - dense_bytes
+        parameter_s = 2 / (flops * MATMUL_EFFICIENCY)  # per token
 
-        self._fixed_s = shape.layers * layer_s + shape.dense_bytes / (bandwidth * BANDWIDTH)
-        self._all_experts_s = expert_bytes / (bandwidth * EXPERT_BANDWIDTH)
+        self._fixed_s = shape.layers * layer_s + dense_bytes / (bandwidth * BANDWIDTH)
+        self._fixed_s += shape.layers * ALL_TO_ALL_LATENCY_S if ranks > 1 else 0
+        self._all_experts_s = expert_bytes / ranks / (bandwidth * EXPERT_BANDWIDTH)
         self._expert_unused = 1 - shape.expert_share
-        self._token_s = 2 * shape.active_parameters / (flops * MATMUL_EFFICIENCY)
+        self._dense_token_s = shape.dense_parameters * parameter_s
+        self._expert_token_s = shape.active_parameters * parameter_s - self._dense_token_s
+        self._expert_token_s /= ranks
         self._prefill_pair_s = _PREFILL_PAIR_FLOPS * attention_s
         self._prefill_context_s = _EXPAND_FLOPS * attention_s
         self._cache_read_s = cached_bytes / (bandwidth * BANDWIDTH)
@@ -141,19 +147,14 @@ class StepTime:
         layout = Layout.of(settings.family, settings.model, settings.engine)
         return cls(layout, settings.family, gpu)
 
-    def seconds(self, work: Work) -> float:
-        drafts = self.drafts.for_batch(work.sequences)
-        decode_tokens = work.sequences * (1 + drafts)
-        tokens = work.prefill_tokens + decode_tokens
+    def seconds(self, *ranks: Work) -> float:
+        """A gang's ranks meet at the experts of every layer, so the slowest sets the pace."""
+        tokens = sum(work.prefill_tokens + self._decode_tokens(work) for work in ranks)
         return (
             self._fixed_s
             + self._all_experts_s * (1 - self._expert_unused**tokens)
-            + self._token_s * tokens
-            + self._prefill_pair_s * work.prefill_pairs
-            + self._prefill_context_s * work.prefill_context
-            + max(self._cache_read_s, self._decode_pair_s * (1 + drafts)) * work.decode_context
-            + self._dcp_token_s * decode_tokens
-            + self._draft_s * drafts
+            + self._expert_token_s * tokens
+            + max(map(self._rank_seconds, ranks))
         )
 
     def prefill_seconds(self, prompt_tokens: int, cached: int = 0) -> float:
@@ -170,3 +171,18 @@ class StepTime:
         drafts = self.drafts.for_batch(sequences)
         tokens = sum(acceptance**position for position in range(drafts + 1))
         return self.seconds(Work(sequences=sequences, decode_context=sequences * context)) / tokens
+
+    def _decode_tokens(self, work: Work) -> int:
+        return work.sequences * (1 + self.drafts.for_batch(work.sequences))
+
+    def _rank_seconds(self, work: Work) -> float:
+        """Attention, the dense layers and the draft model, which a rank runs by itself."""
+        drafts, decode_tokens = self.drafts.for_batch(work.sequences), self._decode_tokens(work)
+        return (
+            self._dense_token_s * (work.prefill_tokens + decode_tokens)
+            + self._prefill_pair_s * work.prefill_pairs
+            + self._prefill_context_s * work.prefill_context
+            + max(self._cache_read_s, self._decode_pair_s * (1 + drafts)) * work.decode_context
+            + self._dcp_token_s * decode_tokens
+            + self._draft_s * drafts
+        )

@@ -15,6 +15,7 @@ class Topology:
     pipeline_parallel_size: int = 1
     prefill_context_parallel_size: int = 1
     decode_context_parallel_size: int = 1  # shards the KV cache over the tensor-parallel GPUs
+    data_parallel_size: int = 1  # the replicas of one gang, each of which is a rank
 
     @classmethod
     def from_engine_args(cls, engine: Mapping[str, object]) -> Self:
@@ -22,12 +23,17 @@ class Topology:
 
     @property
     def gpus(self) -> int:
-        """vLLM's world size."""
+        """Of one replica: vLLM's world size."""
         return (
             self.tensor_parallel_size
             * self.pipeline_parallel_size
             * self.prefill_context_parallel_size
         )
+
+    @property
+    def gang_gpus(self) -> int:
+        """The GPUs over which one copy of the experts is sharded."""
+        return self.gpus * self.data_parallel_size
 
 
 def positive_integer(engine: Mapping[str, object], key: str, default: int) -> int:

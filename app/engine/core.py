@@ -1,11 +1,15 @@
 """What the Engine needs of vLLM's engine core. `vllm/client.py` implements it."""
 
+import itertools
 from typing import Protocol
 
+from app.protocol.conversation import Json
 from app.protocol.errors import ApiError
 from app.protocol.messages import Choice, EngineInfo, Generation
 from app.protocol.progress import Wait
 from app.protocol.stream import FinishReason, Outcome, TokenLogprobs
+
+_attempts = itertools.count()  # vLLM needs a new id when a request comes back to it
 
 
 class Listener(Protocol):
@@ -25,12 +29,16 @@ class Listener(Protocol):
 class Sequence:
     """One choice in the engine core, which appends to `tokens` and `logprobs` at every step."""
 
-    def __init__(self, id: str, choice: Choice, listener: Listener) -> None:
-        self.id, self.choice, self.listener = id, choice, listener
+    def __init__(self, request_id: str, choice: Choice, listener: Listener) -> None:
+        self.id = f"{request_id}-{next(_attempts)}"
+        self.choice, self.listener = choice, listener
         self.tokens: list[int] = []  # not yet sent to the Parser
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.generated = 0
+        # For vLLM's KV connector. A remote prefill ends with those by which its blocks are fetched.
+        self.kv_transfer_params: Json | None = None
+        self.transferred_tokens = 0  # known from its first token
 
 
 class SchedulerLoad(Protocol):
@@ -61,3 +69,6 @@ class EngineCore(Protocol):
 
     async def abort(self, sequences: list[Sequence]) -> None:
         """Does nothing for a sequence that has ended."""
+
+    async def release(self, kv_transfer_params: Json) -> None:
+        """Has a Prefill replica free the blocks that no sequence will fetch."""

@@ -18,11 +18,15 @@ class FairShare:
         self._last_tags: dict[str, int] = {}
         self._virtual_time = 0
 
+    @property
+    def open(self) -> int:
+        return self._open.total()
+
     def has_room(self, caller: str, priority: int, capacity: int) -> bool:
         """One caller's flood must not shut out the others. So a full Engine still takes a caller
         that has less than an equal share, or that outranks an open request, up to twice its
         capacity."""
-        total = self._open.total()
+        total = self.open
         if total < capacity:
             return True
         equal_share = capacity / len(self._open.keys() | {caller})

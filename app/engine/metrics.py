@@ -1,8 +1,8 @@
-"""The Engine's own gauges. Ray exports each with the prefix `ray_`."""
+"""The Engine's own metrics. Ray exports each with the prefix `ray_`."""
 
 from functools import cache
 
-from ray.util.metrics import Gauge
+from ray.util.metrics import Counter, Gauge
 
 from app.engine.ledger import Census
 
@@ -13,6 +13,16 @@ def report(queue_depth: int, census: Census) -> None:
     conversations.set(census.live, {"state": "live"})
     conversations.set(census.waiting, {"state": "waiting"})
     usage.set(census.usage)
+
+
+@cache
+def remote_prefills() -> Counter:
+    return Counter("kimi_remote_prefills", "Prompts sent to the Prefill deployment.", ("result",))
+
+
+@cache
+def transferred_tokens() -> Counter:
+    return Counter("kimi_transferred_tokens", "Tokens of KV cache fetched from a Prefill replica.")
 
 
 @cache

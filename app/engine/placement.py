@@ -5,8 +5,10 @@ import os
 from typing import Any
 
 import ray
+from ray.serve.config import GangSchedulingConfig
 
 from app.config.settings import Settings
+from app.config.stages import engine_stages
 from app.protocol.errors import ConfigError
 from app.transport.ray_compat import max_cluster_gpus
 
@@ -14,8 +16,19 @@ logger = logging.getLogger("ray.serve")
 
 
 def engine_placement(settings: Settings) -> dict[str, Any]:
-    """The Engine's deployment options. It asks for no CPU, so that GPU nodes need to offer none,
-    which keeps the other stages off them."""
+    """The deployment options of the Engine or the Prefill. They ask for no CPU, so that GPU nodes
+    need to offer none, which keeps the other stages off them."""
+    options = _replica_placement(settings)
+    if (ranks := settings.topology.data_parallel_size) > 1:
+        options.pop("placement_group_strategy", None)  # the gang has one group, which is packed
+        options["gang_scheduling_config"] = GangSchedulingConfig(gang_size=ranks)
+        options["num_replicas"] = ranks
+        if not settings.reserved_gpus:  # Ray refuses an empty bundle
+            options["ray_actor_options"]["memory"] = 1 << 20
+    return options
+
+
+def _replica_placement(settings: Settings) -> dict[str, Any]:
     gpus = settings.reserved_gpus
     if not gpus:
         return {"ray_actor_options": {"num_cpus": 0}}
@@ -32,7 +45,8 @@ def engine_placement(settings: Settings) -> dict[str, Any]:
 
 def require_gpus(settings: Settings) -> None:
     """Fails if the GPUs can never come, since Serve would wait for them for ever."""
-    needed = settings.reserved_gpus
+    stages = engine_stages(settings).values()
+    needed = sum(own.reserved_gpus * own.topology.data_parallel_size for own in stages)
     if not needed or (present := int(ray.cluster_resources().get("GPU", 0))) >= needed:
         return
     shortage = f"{settings.model} needs {needed} GPUs, and this Ray cluster has {present}"

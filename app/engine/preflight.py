@@ -96,7 +96,7 @@ def _gpus(settings: EngineSettings, node: Node) -> Iterator[Finding]:
         return
     gpu = max(driver.gpus, key=lambda gpu: gpu.memory_bytes)
     found = f"{len(driver.gpus)} {gpu.name} of {gpu.memory_bytes / GIB:.0f} GiB."
-    share = _weight_bytes(settings) / topology.gpus
+    share = _weight_bytes(settings) / topology.gang_gpus
     if share <= gpu.memory_bytes:
         yield Finding("GPUs", Verdict.OK, found)
     else:
@@ -104,8 +104,9 @@ def _gpus(settings: EngineSettings, node: Node) -> Iterator[Finding]:
         yield Finding(
             "GPUs",
             Verdict.FAIL if _size_is_known(settings) and not shrinks else Verdict.WARN,
-            f"{found} Over {topology.gpus} GPUs, the weights alone take about {share / GIB:.0f} "
-            "GiB of each. Use more or larger GPUs; `kimi-serve check` says what fits.",
+            f"{found} Over {topology.gang_gpus} GPUs, the weights alone take about "
+            f"{share / GIB:.0f} GiB of each. Use more or larger GPUs; `kimi-serve check` says "
+            "what fits.",
         )
 
 
@@ -214,16 +215,18 @@ def _memory(settings: EngineSettings, node: Node) -> Iterator[Finding]:
 
 
 def _rdma(settings: EngineSettings, node: Node) -> Iterator[Finding]:
-    if isinstance(node.driver, NoDriver) or settings.topology.pipeline_parallel_size == 1:
+    topology = settings.topology
+    if isinstance(node.driver, NoDriver):
         return
-    if len(node.driver.gpus) >= settings.topology.gpus:
-        return  # the Engine fits on this node
+    may_span_nodes = topology.pipeline_parallel_size * topology.data_parallel_size > 1
+    if not settings.prefill and not (may_span_nodes and topology.gang_gpus > len(node.driver.gpus)):
+        return
     if not node.has_rdma_device or os.environ.get("NCCL_IB_DISABLE") == "1":
         yield Finding(
             "RDMA",
             Verdict.WARN,
-            "not available, so NCCL joins this Engine's nodes over TCP, which is slow. Give the "
-            "container /dev/infiniband (the chart's gpu.rdma).",
+            "not available, so NCCL and NIXL reach the other nodes over TCP, which is slow. Give "
+            "the container /dev/infiniband (the chart's gpu.rdma).",
         )
     elif node.lockable_bytes is not None and node.lockable_bytes < MIN_LOCKABLE:
         yield Finding(

@@ -6,25 +6,27 @@ from functools import partial
 from app.config.settings import Settings
 from app.engine import metrics as engine_metrics
 from app.engine.admission import ConversationQueue
-from app.engine.core import EngineCore
-from app.engine.fairness import FairShare
+from app.engine.core import EngineCore, Sequence
+from app.engine.remote_prefill import RemotePrefill
+from app.engine.replica import CoreService
 from app.engine.turn import Turn
 from app.protocol.errors import too_long
-from app.protocol.messages import EngineInfo, EngineRequest
+from app.protocol.messages import EngineInfo, EngineRequest, Generation
 from app.protocol.stream import Address, Interrupted, Outcome, Waiting
 from app.scaling import PRESSURE, pressure
 from app.standin import seam
-from app.transport.outbox import Outbox, Sender
+from app.transport.outbox import Sender
 from app.transport.picker import Route
 from app.util import metrics, process, tracing
 
 
-class EngineService:
-    def __init__(self, settings: Settings, core: EngineCore) -> None:
-        self._settings, self._core = settings, core
-        self._shares = FairShare()
+class EngineService(CoreService):
+    def __init__(
+        self, settings: Settings, core: EngineCore, remote_prefill: RemotePrefill | None = None
+    ) -> None:
+        super().__init__(settings, core)
+        self._remote_prefill = remote_prefill
         self._conversations = ConversationQueue(core.info.cache_tokens, seam.time_speed(settings))
-        self._outbox = Outbox()
         self._turns: set[Turn] = set()
         self._flush_timer: asyncio.TimerHandle | None = None
 
@@ -37,19 +39,10 @@ class EngineService:
         """None if the engine core is dead."""
         return None if self._core.failure else self._core.info
 
-    async def ready(self, route: Route) -> None:
-        """Readiness probe: any reply means that the replica is up."""
-
-    async def reconfigure(self, changes: dict[str, object]) -> None:
-        """Serve calls this with the settings that can change without reloading the model."""
-        for key, value in changes.items():
-            setattr(self._settings, key, value)
-
     def check_health(self) -> None:
         metrics.open_requests().set(len(self._turns), {"stage": "Engine"})
         engine_metrics.report(self._core.load.waiting, self._conversations.census())
-        if self._core.failure:
-            raise RuntimeError(self._core.failure)
+        super().check_health()
 
     def record_autoscaling_stats(self) -> dict[str, float]:
         load = self._core.load
@@ -98,7 +91,7 @@ class EngineService:
         if isinstance(place, Outcome):
             return refuse(place)
         with self._shares.hold(caller, request.priority, len(generation.choices)) as order:
-            turn = Turn(request, parser, partial(self._shares.started, order))
+            turn = Turn(request, parser, partial(self._on_first_token, generation, order))
             try:
                 await self._run(request, turn, order)
             finally:
@@ -109,11 +102,22 @@ class EngineService:
                 process.log_request(request.context.id, "Generated %d tokens after %d", *counts)
 
     async def _run(self, request: EngineRequest, turn: Turn, order: int) -> None:
-        turn.admitted(await self._core.add(request.generation, turn.sequences, order))
-        self._turns.add(turn)
-        self.step_done()  # the next flush tells the Parser that the request is admitted
+        async def add(sequences: list[Sequence]) -> None:
+            turn.admitted(await self._core.add(request.generation, sequences, order))
+            self._turns.add(turn)
+            self.step_done()  # the next flush tells the Parser that the request is admitted
+
+        if self._remote_prefill and self._remote_prefill.pays(request.generation):
+            await self._remote_prefill.start(request, turn, add)
+        else:
+            await add(turn.sequences)
         while unwanted := await turn.unwanted_sequences():
             await self._core.abort(unwanted)
+
+    def _on_first_token(self, generation: Generation, order: int) -> None:
+        self._shares.started(order)
+        if self._remote_prefill:
+            self._remote_prefill.note_cached(generation)
 
     def _flush(self) -> None:
         self._flush_timer = None

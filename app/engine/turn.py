@@ -1,7 +1,6 @@
 """One request in the Engine: the engine core's events in, the Parser's items out."""
 
 import asyncio
-import itertools
 from collections.abc import Callable
 
 from app.engine.core import Sequence
@@ -19,8 +18,6 @@ from app.protocol.stream import (
 )
 from app.transport.outbox import Sender
 
-_attempts = itertools.count()  # vLLM needs a new id when a request comes back to it
-
 
 class Turn:
     """It is over when the Parser has ended every choice, or when the engine core gives up."""
@@ -29,10 +26,10 @@ class Turn:
         self, request: EngineRequest, parser: Sender, on_first_token: Callable[[], None]
     ) -> None:
         self.sequences = [
-            Sequence(f"{request.context.id}-{next(_attempts)}", choice, self)
-            for choice in request.generation.choices
+            Sequence(request.context.id, choice, self) for choice in request.generation.choices
         ]
         self.called_tool = False
+        self.remote_prefill_s = 0.0
         self._parser, self._on_first_token = parser, on_first_token
         self._open = {sequence.choice.index: sequence for sequence in self.sequences}
         self._unwanted: list[Sequence] = []
@@ -48,8 +45,19 @@ class Turn:
             sequence.generated + len(sequence.choice.generated) for sequence in self.sequences
         )
 
+    @property
+    def is_open(self) -> bool:
+        return bool(self._open)
+
     def admitted(self, prompt_tokens: int) -> None:
+        """Takes vLLM's count, which can differ from the Renderer's for a prompt with images."""
         self._prompt_tokens = prompt_tokens
+
+    async def wait_for_prefill(self) -> None:
+        """Returns at the first token, or when the engine core gives up."""
+        while self._open and not self._prefilled:
+            self._changed.clear()
+            await self._changed.wait()
 
     async def unwanted_sequences(self) -> list[Sequence]:
         """Waits until the Parser ends some choices, and returns them. Empty once all have ended."""
@@ -72,6 +80,8 @@ class Turn:
         self._announce()
         if not self._prefilled:
             self._prefilled = True
+            self._changed.set()
+            waits[Wait.PREFILL] = waits.get(Wait.PREFILL, 0.0) + self.remote_prefill_s
             self._parser.send(FirstToken(self._parser.stream, cached_tokens, waits))
             self._on_first_token()
         self._send_step(sequence)

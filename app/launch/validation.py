@@ -12,24 +12,23 @@ from ray.serve.schema import DeploymentSchema, ServeDeploySchema
 
 from app.config.document import ConfigFile
 from app.config.settings import Settings, load_settings, unknown_key
-from app.config.stages import Stage
+from app.config.stages import Stage, engine_stages
 from app.protocol.errors import ConfigError
 
 _FOLLOW_FROM_ARGS = (
+    "gang_scheduling_config",
     "ray_actor_options",
     "placement_group_bundles",
     "placement_group_strategy",
     "user_config",
 )
+_REPLICA_BOUNDS = ("min_replicas", "initial_replicas", "max_replicas")
 
 
 def validate(config: ConfigFile) -> list[Settings]:
     """Returns the settings of each of our applications in the file."""
     _validate_as(ServeDeploySchema, config.document, config.name)
-    for application in config.applications:
-        for deployment in application.get("deployments", ()):
-            _validate_deployment(deployment)
-    return [load_settings(application.get("args") or {}) for application in config.applications]
+    return [_validate_application(application) for application in config.applications]
 
 
 def require_free_port(config: ConfigFile) -> None:
@@ -44,16 +43,41 @@ def require_free_port(config: ConfigFile) -> None:
         raise ConfigError(f"http_options: cannot listen there: {error.strerror}") from None
 
 
+def _validate_application(application: Mapping[str, Any]) -> Settings:
+    settings = load_settings(application.get("args") or {})
+    run_vllm = engine_stages(settings)
+    for deployment in application.get("deployments", ()):
+        _validate_deployment(deployment)
+        if deployment["name"] in run_vllm:
+            _validate_engine_deployment(deployment, run_vllm[deployment["name"]])
+        elif deployment["name"] == Stage.PREFILL:
+            raise ConfigError("deployments has a Prefill, but args has no prefill block")
+    return settings
+
+
 def _validate_deployment(deployment: Mapping[str, Any]) -> None:
     name = deployment["name"]
     _refuse_unknown([name], list(Stage), "deployments")
     if scaling := deployment.get("autoscaling_config"):
         base = AutoscalingConfig.default() if deployment.get("num_replicas") == "auto" else {}
         _validate_as(AutoscalingConfig, dict(base) | scaling, f"{name}.autoscaling_config")
-    if name == Stage.ENGINE:
-        for key in _FOLLOW_FROM_ARGS:
-            if key in deployment:
-                raise ConfigError(f"remove the Engine's {key}: it follows from args")
+
+
+def _validate_engine_deployment(deployment: Mapping[str, Any], settings: Settings) -> None:
+    name, ranks = deployment["name"], settings.topology.data_parallel_size
+    for key in _FOLLOW_FROM_ARGS:
+        if key in deployment:
+            raise ConfigError(f"remove the {name}'s {key}: it follows from args")
+    counts = {"num_replicas": deployment.get("num_replicas")}
+    if (scaling := deployment.get("autoscaling_config")) or counts["num_replicas"] == "auto":
+        base = AutoscalingConfig.default() if counts["num_replicas"] else AutoscalingConfig()
+        counts = {key: (scaling or {}).get(key, getattr(base, key)) for key in _REPLICA_BOUNDS}
+    for key, count in counts.items():
+        if count and count % ranks:
+            raise ConfigError(
+                f"the {name}'s {key} is {count}, but each of a gang's {ranks} data-parallel ranks "
+                f"is a replica: set it to a multiple of {ranks}"
+            )
 
 
 def _validate_as(schema: type[BaseModel], value: Mapping[str, Any], place: str) -> None:

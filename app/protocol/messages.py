@@ -66,7 +66,7 @@ class Job(Struct):
 
 
 class EngineRequest(Struct):
-    """Parser to Engine: one attempt at a job's unfinished choices."""
+    """Parser to Engine, or Engine to Prefill: one attempt at a job's unfinished choices."""
 
     context: RequestContext
     generation: Generation

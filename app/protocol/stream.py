@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from app.protocol.conversation import Json
 from app.protocol.events import Usage
 from app.protocol.messages import Failure
 from app.protocol.progress import Wait
@@ -106,12 +107,19 @@ class Completed(Item, tag=8):
 
 
 class ChoiceEnded(Item, tag=9):
-    """Parser to Engine, the only item in that direction: the Parser needs no more of a choice."""
+    """The only item that a caller sends: it needs no more of a choice."""
 
     choice: int
     called_tool: bool  # if so, the conversation's next turn is probably seconds away
 
 
+class Prefilled(Item, tag=10):
+    """Prefill to Engine: the prompt's KV cache is ready to be fetched."""
+
+    kv_transfer_params: Json
+
+
 EngineEvent = Admitted | FirstToken | Step  # what a reply is built from, and a journal holds
 ToParser = Waiting | EngineEvent | Interrupted | Failed
+ToEngine = Admitted | Prefilled | Interrupted | Failed
 ToIngress = Waiting | Admitted | FirstToken | Piece | Resuming | Completed | Failed

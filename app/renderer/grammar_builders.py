@@ -20,10 +20,10 @@ from app.kimi.families import FAMILIES
 from app.kimi.grammar.spec import LIMITS, TokenTable
 from app.kimi.grammar.turn import Demands, Grammar, build_grammar
 from app.protocol.errors import ApiError, invalid
+from app.transport.framing import HEADER_BYTES, frame
 
 CPU_SECONDS = 20.0  # for one grammar; CPU time, so that a busy node refuses no valid request
 MAX_BUILDERS, MAX_IDLE_BUILDERS = 8, 2
-_HEADER_BYTES = 4
 
 
 class BuildRequest(Struct):
@@ -80,7 +80,7 @@ class BuilderPool:
         assert child.stdin and child.stdout
         child.stdin.write(pickle.dumps(request))
         try:
-            size = int.from_bytes(await child.stdout.readexactly(_HEADER_BYTES))
+            size = int.from_bytes(await child.stdout.readexactly(HEADER_BYTES))
             return pickle.loads(await child.stdout.readexactly(size))
         except asyncio.IncompleteReadError:
             status = await child.wait()
@@ -118,7 +118,7 @@ def serve(cpu_seconds: float) -> None:
         except ApiError as error:
             reply = pickle.dumps(error)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        sys.stdout.buffer.write(len(reply).to_bytes(_HEADER_BYTES) + reply)
+        sys.stdout.buffer.write(frame(reply))
         sys.stdout.buffer.flush()
 
 

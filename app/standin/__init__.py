@@ -11,7 +11,7 @@ from app.util.quiet import quiet_warnings
 WORKER_VARIABLE = "KIMI_SERVE_CPU_WORKER"
 # A JSON file of token ids, played for requests that bring no script, as under `vllm serve`.
 SCRIPT_VARIABLE = "KIMI_SERVE_REPLAY_SCRIPT"
-# A file in which the replay worker keeps the real seconds that it has fallen behind its clock.
+# A file to which each replay worker appends the real seconds that it has lately fallen behind.
 LAG_VARIABLE = "KIMI_SERVE_REPLAY_LAG_FILE"
 WORKERS = {"cpu": "app.standin.model.SmallModelWorker", "replay": "app.standin.replay.ReplayWorker"}
 

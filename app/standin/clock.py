@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-from pathlib import Path
 
 from app.standin import LAG_VARIABLE
 
@@ -39,8 +38,8 @@ class GpuClock:
             return
         self._reported_at, self._reported_lag_s = now, self.lag_s
         if path := os.environ.get(LAG_VARIABLE):
-            Path(f"{path}.new").write_text(f"{self.lag_s:.3f}\n")
-            os.replace(f"{path}.new", path)
+            with open(path, "a") as file:
+                print(f"{lag_s:.3f}", file=file)
         if lag_s > _REPORTED_SHARE * elapsed:
             logger.warning(
                 "The replay worker fell behind: %.0f%% of the last %.0f s. Lower replay_speed.",

@@ -29,6 +29,13 @@ _GPU_ONLY = {
     "mm_encoder_tp_mode", "moe_backend", "prefix_match_unit", "quantization", "revision",
     "tokenizer_revision",
 }  # fmt: skip
+_NIXL_ON_CPU = {"kv_buffer_device": "cpu"}
+# vLLM steps data-parallel ranks together only if the model has experts.
+_EXPERTS = {
+    "architectures": ["MixtralForCausalLM"],
+    "model_type": "mixtral",
+    "num_local_experts": 384,
+}
 _VLLM_BLOCK_SIZE = 64
 # vLLM's loop keeps up with about three times the step rate of a GPU. Beyond that, steps are fused.
 _SPEED_PER_FUSED_STEP = 3
@@ -56,6 +63,8 @@ def standin_engine_args(settings: Settings, arguments: Arguments) -> Arguments:
         }
     elif offload_bytes(arguments):
         raise ConfigError("args.engine asks for KV offload, which needs the gpu or replay worker")
+    elif settings.prefill or settings.topology.data_parallel_size > 1:
+        raise ConfigError("args.prefill and data_parallel_size need the gpu or replay worker")
     additional = arguments.get("additional_config", {})
     ours = additional.get(OUR_KEY, {}) | msgspec.to_builtins(options)
     return (
@@ -81,6 +90,8 @@ def _for_replay(settings: Settings, options: Options) -> Arguments:
     if offload_bytes(arguments):
         arguments.pop("kv_offloading_size", None)
         arguments["kv_transfer_config"] = _offload(options)
+    elif settings.prefill:
+        arguments["kv_transfer_config"] = arguments["kv_transfer_config"] | _NIXL_ON_CPU
     return arguments
 
 
@@ -90,7 +101,7 @@ def _gpu_cache_tokens(options: Options, gpu: str) -> int:
         return tokens
     raise ConfigError(
         f"args.replay_hardware: {layout.weights_gb} GB of weights leave no room for a KV cache "
-        f"on {layout.topology.gpus} {gpu}; raise args.engine.tensor_parallel_size, or name a "
+        f"on {layout.topology.gang_gpus} {gpu}; raise args.engine.tensor_parallel_size, or name a "
         "larger GPU"
     )
 
@@ -149,7 +160,9 @@ def _offload(options: Options) -> Arguments:
 def _weightless_model(settings: Settings) -> str:
     """A model folder with only a config. Its KV cache is the one that the worker allocates."""
     size = len(load_vocabulary(settings.vocabulary_source, settings.model_family).pieces)
-    folder = Path(tempfile.gettempdir()) / f"kimi-serve-weightless-{os.getuid()}-{size}"
+    is_gang = settings.topology.data_parallel_size > 1
+    name = f"kimi-serve-weightless-{os.getuid()}-{size}" + ("-moe" if is_gang else "")
+    folder = Path(tempfile.gettempdir()) / name
     folder.mkdir(exist_ok=True)
     shape = {
         "architectures": ["LlamaForCausalLM"],
@@ -165,6 +178,6 @@ def _weightless_model(settings: Settings) -> str:
         "eos_token_id": None,
     }
     with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as draft:
-        json.dump(shape, draft)
+        json.dump(shape | (_EXPERTS if is_gang else {}), draft)
     os.replace(draft.name, folder / "config.json")  # other replicas may be reading it
     return str(folder)

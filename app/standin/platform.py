@@ -38,6 +38,15 @@ class CpuPlatform(Platform):
         """The multi-process executors call this in their output thread."""
 
     @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """With none, NIXL's connector leaves the process's CPU affinity alone."""
+        return []
+
+    @classmethod
+    def get_attn_backend_cls(cls, *_: object, **__: object) -> str:
+        return "app.standin.attention.NoAttention"
+
+    @classmethod
     def is_pin_memory_available(cls) -> bool:
         return False
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
-from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized
+from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized, get_kv_transfer_group
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import (
@@ -25,6 +25,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 from app.config.step_time import DraftCounts, Work
 from app.kimi.families import FAMILIES
 from app.kimi.vocabulary import load_vocabulary
+from app.standin import lockstep
 from app.standin.checked_cache import CheckedCache
 from app.standin.clock import GpuClock, sleep_until
 from app.standin.drafts import Drafter, Proposal
@@ -78,7 +79,8 @@ class ReplayWorker(CpuWorker):
         )
         self._draft_counts = DraftCounts.of(options.engine.get("speculative_config") or {})
         self._step_time, self._clock = options.step_time, GpuClock(options.speed)
-        self._fixed_step_due = 0.0
+        self._fixed_step_due = self._last_done_at = 0.0
+        self._is_rank = self.parallel_config.data_parallel_size > 1
         self._playing: dict[str, _Playing] = {}
         self._steps: deque[_Step] = deque()
 
@@ -92,14 +94,15 @@ class ReplayWorker(CpuWorker):
         block_tokens = cache_config.block_size * parallel.decode_context_parallel_size
         self._cache = CheckedCache(pages[:, 0], block_tokens)
         self._connector = NO_OP_KV_CONNECTOR
-        if self.vllm_config.kv_transfer_config:
-            with set_current_vllm_config(self.vllm_config):
+        with set_current_vllm_config(self.vllm_config):
+            if self._is_rank or self.vllm_config.kv_transfer_config:
                 self._join_process_groups()
+            if self.vllm_config.kv_transfer_config:
                 ensure_kv_transfer_initialized(self.vllm_config, kv_cache_config)
                 self._connector = get_kv_connector(self.vllm_config, tensors)
 
     def _join_process_groups(self) -> None:
-        """A KV connector needs them, even with one rank."""
+        """A gang needs them, and so does a KV connector."""
         parallel = self.parallel_config
         parallel_state.init_distributed_environment(
             parallel.world_size, self.rank, self.distributed_init_method, self.local_rank, "gloo"
@@ -110,8 +113,11 @@ class ReplayWorker(CpuWorker):
             decode_context_model_parallel_size=parallel.decode_context_parallel_size,
         )
 
-    def get_kv_connector_handshake_metadata(self) -> None:
-        """The offloading connector has no peer to greet."""
+    def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], object] | None:
+        """What NIXL tells its peers of this worker's memory."""
+        metadata = get_kv_transfer_group().get_handshake_metadata()
+        stage, rank = divmod(self.rank, self.parallel_config.tensor_parallel_size)
+        return {(stage, rank): metadata} if metadata else None
 
     def synchronize_device(self) -> None:
         """There is no device."""
@@ -129,7 +135,7 @@ class ReplayWorker(CpuWorker):
 
     def forward(self, batch: list[Scheduled]) -> None:
         """Decides when the step ends."""
-        work, now = Work(), time.monotonic()
+        work = Work()
         for scheduled in batch:
             request = scheduled.request
             if scheduled.is_new:
@@ -139,15 +145,32 @@ class ReplayWorker(CpuWorker):
             else:
                 work.sequences += 1
                 work.decode_context += request.computed
-        steps = 1 if work.prefill_tokens else self.options.fused_steps
+        steps = self._time_step(work, continues=not all(each.is_new for each in batch))
+        drafts = self._draft_counts.for_batch(len(batch))
+        self._steps.append(_Step(self._last_done_at, drafts, is_fused=steps > 1))
+
+    def execute_dummy_batch(self) -> None:
+        """An idle rank keeps step with its gang. Like a GPU, it can have one step queued."""
+        previous_done_at = self._last_done_at
+        self._time_step(Work(), continues=False)
+        sleep_until(previous_done_at)
+
+    def _time_step(self, work: Work, continues: bool) -> int:
+        """Sets when the step ends, and returns how many modelled steps it stands for."""
+        ranks = [work]
+        if self._is_rank:
+            ranks, continues = lockstep.exchange(work, continues)
+        now = time.monotonic()
+        steps = 1 if any(rank.prefill_tokens for rank in ranks) else self.options.fused_steps
         if self._step_time:
-            continues = not all(scheduled.is_new for scheduled in batch)
-            done_at = self._clock.schedule(steps * self._step_time.seconds(work), continues, now)
+            seconds = steps * self._step_time.seconds(*ranks)
+            self._last_done_at = self._clock.schedule(seconds, continues, now)
             self._clock.report_lag(now)
         else:  # a step after a pause takes no time
-            done_at = max(now, self._fixed_step_due)
-            self._fixed_step_due = done_at + self.options.step_ms / 1000 / self.options.speed
-        self._steps.append(_Step(done_at, self._draft_counts.for_batch(len(batch)), steps > 1))
+            self._last_done_at = max(now, self._fixed_step_due)
+            step_s = self.options.step_ms / 1000 / self.options.speed
+            self._fixed_step_due = self._last_done_at + step_s
+        return steps
 
     def sample(self, scheduled: Scheduled, masks: Masks | None) -> list[Logprobs]:
         request, step, player = scheduled.request, self._steps[0], self._player

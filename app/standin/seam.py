@@ -14,7 +14,14 @@ from app.standin import WORKER_VARIABLE
 from app.standin.engine_args import standin_engine_args
 from app.standin.improvise import improvise
 
-__all__ = ["adapt_generation", "notice", "standin_engine_args", "time_speed", "worker_environment"]
+__all__ = [
+    "adapt_generation",
+    "nixl_environment",
+    "notice",
+    "standin_engine_args",
+    "time_speed",
+    "worker_environment",
+]
 
 _NOTICES = {
     "cpu": "This is NOT Kimi: a small model runs on the CPU in its place.",
@@ -29,6 +36,13 @@ def notice(settings: Settings) -> str:
 def worker_environment(settings: Settings) -> dict[str, str]:
     """The variables that select the stand-in platform in the actors of vLLM's Ray executor."""
     return {} if settings.worker == "gpu" else {WORKER_VARIABLE: settings.worker}
+
+
+def nixl_environment(settings: Settings, host: str) -> dict[str, str]:
+    """Without GPUs, NIXL moves the blocks over TCP. A cluster on loopback stays there."""
+    if settings.worker == "gpu":
+        return {}
+    return {"UCX_TLS": "tcp,self"} | ({"UCX_NET_DEVICES": "lo"} if host.startswith("127.") else {})
 
 
 def time_speed(settings: Settings) -> float:

@@ -1,6 +1,7 @@
 """Choosing a replica: the one that has the conversation cached, unless it is overloaded."""
 
 from collections import OrderedDict
+from collections.abc import Collection, Mapping
 from hashlib import blake2b
 
 from msgspec import Struct, field
@@ -11,6 +12,7 @@ REMEMBERED_KEYS = 100_000
 # A replica is overloaded when its open requests pass LOAD_FACTOR times the mean, plus a slack. The
 # slack is larger for a replica that has the conversation cached.
 LOAD_FACTOR, SLACK_IF_CACHED, SLACK_IF_NEW = 1.25, 6, 2
+GANG = "gang"  # the key of a replica's metadata that lists its gang's members
 
 
 class Route(Struct):
@@ -23,6 +25,7 @@ class Route(Struct):
     dead: set[str] = set()  # never chosen: the call waits for another replica
 
     replica: str = ""  # the latest choice
+    gang: frozenset[str] = frozenset()  # it and the replicas that die with it
     untried: int = 0  # how many other replicas were left at that time
 
 
@@ -33,8 +36,11 @@ class Picker:
     def __init__(self) -> None:
         self._homes: OrderedDict[int, str] = OrderedDict()
 
-    def pick(self, loads: dict[str, int], route: Route) -> str | None:
-        """`loads` has each replica's open requests. None if every replica is dead."""
+    def pick(
+        self, loads: dict[str, int], route: Route, gangs: Mapping[str, Collection[str]] = {}
+    ) -> str | None:
+        """`loads` has each replica's open requests, and `gangs` the members of its gang, if it is
+        in one. None if every replica is dead."""
         alive = {name: load for name, load in loads.items() if name not in route.dead}
         if not alive:
             return None
@@ -44,13 +50,14 @@ class Picker:
         elif len(alive) == 1:
             (choice,) = alive
         elif not untried:  # not the one that has just failed
-            choice = min(alive, key=lambda name: (name == route.replica, alive[name]))
+            choice = min(alive, key=lambda name: (name in route.gang, alive[name]))
         elif route.replica or not route.affinity.conversation:  # a retry goes where there is room
             choice = min(untried, key=lambda name: (name != self._home(route), untried[name]))
         else:
             choice = self._by_affinity(untried, route)
         route.tried.add(choice)
         route.replica, route.untried = choice, len(untried.keys() - {choice})
+        route.gang = frozenset({choice, *gangs.get(choice, ())})
         self._remember(route.affinity, choice)
         return choice
 

@@ -11,6 +11,7 @@ from grpc.aio import AioRpcError
 from ray._private.authentication import http_token_authentication
 from ray.actor import ActorHandle
 from ray.exceptions import RayActorError
+from ray.experimental import internal_kv
 from ray.serve import Deployment
 from ray.serve._private.config import DeploymentConfig
 from ray.serve._private.controller import ServeController
@@ -57,6 +58,18 @@ def set_request_id(request_id: str) -> None:
 
 def node_address() -> str:
     return ray.util.get_node_ip_address()
+
+
+def put_cluster_value(key: str, value: bytes) -> None:
+    internal_kv._internal_kv_put(key, value, overwrite=True)
+
+
+def get_cluster_value(key: str) -> bytes | None:
+    return internal_kv._internal_kv_get(key)
+
+
+def delete_cluster_value(key: str) -> None:
+    internal_kv._internal_kv_del(key)
 
 
 def max_cluster_gpus() -> float:

@@ -37,7 +37,8 @@ class RetryPolicy:
         self._deadline = clock() + (settings.resume_wait_s if resumed else NEW_REQUEST_WAIT_S)
         self._place_deadline = clock() + settings.admission_wait_s / speed
         self._tokens = self._losses_without_progress = self._image_resends = 0
-        self._last_lost = self._queue_replica = ""
+        self._last_lost: frozenset[str] = frozenset()  # a replica, with its gang
+        self._queue_replica = ""
 
     @property
     def timeout_s(self) -> float:
@@ -53,18 +54,19 @@ class RetryPolicy:
             case Outcome.FULL | Outcome.NO_PLACE:
                 self._after_refusal(outcome)
             case Outcome.UNAVAILABLE:
-                route.dead.add(route.replica)
+                route.dead |= route.gang
             case Outcome.IMAGE_EVICTED:
                 self._image_resends += 1
                 if self._image_resends > MAX_IMAGE_RESENDS:
                     raise ApiError(503, "The engine lost an image.", code=ErrorCode.UNAVAILABLE)
                 route.preferred = route.replica
                 self._deadline = self._clock() + NEW_REQUEST_WAIT_S
-            case Outcome.LOST if route.replica == self._last_lost and tokens == self._tokens:
-                route.dead.add(route.replica)  # the router had not yet heard of its death
+            case Outcome.LOST | Outcome.CORE_DIED if self._is_same_loss(tokens):
+                route.dead |= route.gang
             case Outcome.LOST | Outcome.CORE_DIED:
+                route.tried |= route.gang
                 if outcome is Outcome.CORE_DIED:
-                    route.dead.add(route.replica)
+                    route.dead |= route.gang
                 self._after_loss(tokens)
         if outcome is Outcome.NO_REPLICA or self.timeout_s < 0:
             message = f"No {self.stage} replica became available in time."
@@ -89,6 +91,10 @@ class RetryPolicy:
         route.preferred = self._queue_replica
         self.wait_for_place_s = min(LOOK_ELSEWHERE_S / self._speed, self._place_deadline - now)
 
+    def _is_same_loss(self, tokens: int) -> bool:
+        """Whether the router had not yet heard of the last death, and chose that gang again."""
+        return self.route.replica in self._last_lost and tokens == self._tokens
+
     def _after_loss(self, tokens: int) -> None:
         self.losses += 1
         progressed = tokens > self._tokens
@@ -99,5 +105,5 @@ class RetryPolicy:
         ):
             message = f"{self.losses} {self.stage} replicas failed while serving this request."
             raise ApiError(503, message, code=ErrorCode.FAILOVER_EXHAUSTED)
-        self._tokens, self._last_lost = tokens, self.route.replica
+        self._tokens, self._last_lost = tokens, self.route.gang
         self._deadline = self._clock() + self._settings.resume_wait_s

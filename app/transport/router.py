@@ -4,7 +4,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
-from app.transport.picker import Picker, Route
+from app.transport.picker import GANG, Picker, Route
 
 # Serve asks a replica for its queue length when it has no recent one, and doubles its 0.1 s of
 # patience at each try. Four tries keep a brief pause from costing a conversation its cache.
@@ -31,5 +31,6 @@ class AffinityRouter(RequestRouter):
             name: self.replica_queue_len_cache.get(replica.replica_id) or 0
             for name, replica in replicas.items()
         }
-        choice = self._picker.pick(loads, pending_request.kwargs.get("route") or Route())
+        gangs = {name: replica.replica_metadata.get(GANG, ()) for name, replica in replicas.items()}
+        choice = self._picker.pick(loads, pending_request.kwargs.get("route") or Route(), gangs)
         return [[replicas[choice]]] * PROBES_PER_CHOICE if choice else []

@@ -41,7 +41,7 @@ def pretend_to_have_gpus():
     registry._run_in_subprocess = lambda function: function()
 
 
-def build(gpu, args):
+def build(gpu, settings):
     from vllm.config import set_current_vllm_config
     from vllm.platforms import current_platform
     from vllm.v1.attention import selector
@@ -51,7 +51,9 @@ def build(gpu, args):
     node.gpu = gpu
     type(current_platform).get_device_capability.cache_clear()
     selector._cached_get_attn_backend.cache_clear()
-    config = engine_config(load_settings(args))
+    is_gang = settings.topology.data_parallel_size > 1
+    config = engine_config(settings, **({"data_parallel_rank": 1} if is_gang else {}))
+    parallel = config.parallel_config
     model, cache, transfer = config.model_config, config.cache_config, config.kv_transfer_config
     with set_current_vllm_config(config):
         backend = selector.get_attn_backend(
@@ -73,7 +75,13 @@ def build(gpu, args):
         "prefix_caching": cache.enable_prefix_caching,
         "policy": config.scheduler_config.policy,
         "scheduler": config.scheduler_config.scheduler_cls.rpartition(".")[2],
-        "offload": transfer and [transfer.kv_connector, transfer.kv_load_failure_policy],
+        "gang": [
+            parallel.data_parallel_size,
+            "external" if parallel.data_parallel_external_lb else "internal",
+            "experts" if parallel.enable_expert_parallel else "tensors",
+        ],
+        "kv_role": transfer and transfer.kv_role,
+        "connector": transfer and [transfer.kv_connector, transfer.kv_load_failure_policy],
         "drafts": config.num_speculative_tokens,
     }
 
@@ -83,7 +91,10 @@ if __name__ == "__main__":
     results = {}
     for name, (gpu, args) in json.load(sys.stdin).items():
         try:
-            results[name] = build(gpu, args)
+            settings = load_settings(args)
+            results[name] = build(gpu, settings)
+            if settings.prefill:
+                results[name]["prefill"] = build(gpu, settings.for_prefill())
         except Exception:
             results[name] = {"error": traceback.format_exc()}
     Path(sys.argv[1]).write_text(json.dumps(results))

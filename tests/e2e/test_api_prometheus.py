@@ -13,6 +13,7 @@ from tests.support import pipeline, program
 # Ordinary requests make none of these series. tests/k8s/test_monitoring.py checks their names.
 RARE = re.compile(
     "offload|external_prefix|spec_decode|failovers|faulty_turns|adaptations|over_quota"
+    "|remote_prefills|transferred_tokens"
 )
 
 

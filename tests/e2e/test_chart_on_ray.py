@@ -1,15 +1,18 @@
-"""The rendered RayService, on a local Ray cluster with one node for each of its pods."""
+"""The rendered RayServices, on a local Ray cluster with one node for each of its pods."""
 
 import contextlib
 import json
 import re
 import subprocess
 import sys
+from collections import Counter
+from random import Random
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from loadtest import workload
 from loadtest.servers import BIN, free_port, title_of, wait_for
 from tests.e2e.client import KEYS, TOOLS, assert_fits, disturbed, post, scripted
 from tests.k8s.chart import container, groups, render, serve_config, variables
@@ -121,3 +124,42 @@ def test_a_release_spreads_its_stages_drains_a_pod_and_checks_its_nodes(launcher
         serve_config(render("kimi-k2-instruct", values | {"args": args | {"worker": "gpu"}}))
     )
     wait_for(lambda: "this node cannot run" in str(server.application()), 300, "the node checks")
+
+
+@pytest.mark.parametrize(
+    ("config", "engine"),
+    [
+        ("kimi-gang", {"data_parallel_size": 2, "tensor_parallel_size": 2}),
+        ("kimi-split", {"tensor_parallel_size": 1}),
+    ],
+)
+def test_a_gang_and_a_split_span_two_nodes(launcher, config, engine):
+    """Each GPU pod has as many logical GPUs as one replica needs."""
+    gpus = engine["tensor_parallel_size"]
+    args = {"worker": "replay", "family": "k2.6", "tokenizer": tokenizer_for("k2.6")}
+    stages = {stage: {"num_replicas": 1} for stage in ("Ingress", "Renderer", "Parser")}
+    stages["Engine"] = {"num_replicas": engine.get("data_parallel_size", 1)}
+    values = {"args": args | {"engine": engine}, "gpu": {"perNode": gpus}, "deployments": stages}
+    documents = render(config, values)
+    pods = groups(documents)
+    assert pods["gpu"]["minReplicas"] * pods["gpu"]["numOfHosts"] == len(GPUS)
+    server = launcher.fresh(variables(pods["head"]))
+    head = server.start_head(*(f"--{k}={v}" for k, v in start_parameters(pods["head"]).items()))
+    for address in GPUS:
+        start_pod(server, head, pods["gpu"], address)
+    start_pod(server, head, pods["cpu"], CPUS[1])
+    server.deploy(serve_config(documents))
+    server.wait_until_healthy()
+    server.wait_until_settled()
+
+    workers = Counter(worker.ppid() for worker in server.processes("ray::RayWorker"))
+    assert list(workers.values()) == [gpus] * 2, "each is a child of its node's raylet"
+    for seed in range(8):
+        messages = [{"role": "user", "content": workload.prose(Random(seed), 10_000)}]
+        request = {"messages": messages, "tools": TOOLS, "tool_choice": "required"}
+        assert_fits(*calls_of(post(server, request).json()["choices"][0])[0])
+    logs = server.replica_logs("Engine")
+    if config == "kimi-split":
+        assert sum(map(int, re.findall(r"Fetched (\d+) tokens", logs))) > 8 * 10_000
+    else:
+        assert len(set(re.findall(r"kimi_Engine (\w+) .*Generated", logs))) == 2

@@ -17,6 +17,8 @@ GPUS = {
     "kimi": "H200",
     "kimi-offload": "H200",
     "kimi-k2-instruct": "H200",
+    "kimi-gang": "H200",
+    "kimi-split": "H200",
     "kimi-nvfp4": "B200",
     "kimi-k3": "B300",
 }
@@ -73,6 +75,11 @@ def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cuda")
     cases = {name: (name, gpu, {}) for name, gpu in GPUS.items()}
     cases |= {case: (name, GPUS[name], engine) for case, (name, engine) in OFFLOADS.items()}
+    cases["two wide ranks"] = (
+        "kimi",
+        "H200",
+        {"data_parallel_size": 2, "enable_expert_parallel": True},
+    )
     cases["wrong GPU"] = ("kimi-nvfp4", "H200", {})
     cases["prefill context"] = (
         "kimi-k2-instruct",
@@ -122,7 +129,7 @@ def test_vllm_accepts_the_config_and_shards_its_cache(name, built):
 
 def test_offload_recomputes_a_failed_load_and_drafts_three_tokens(built):
     facts = built["kimi-offload"]
-    assert facts["offload"] == ["OffloadingConnector", "recompute"]
+    assert facts["connector"] == ["OffloadingConnector", "recompute"]
     assert (facts["drafts"], facts["attention"]) == (3, "FLASH_ATTN_MLA")
 
 
@@ -132,6 +139,18 @@ def test_the_engine_and_check_agree_on_the_size_of_the_offload_tier(case, built)
     settings = load_config(name).settings
     layout = Layout.of(settings.family, settings.model, settings.engine | engine)
     assert built[case].get("offload_tokens") == layout.host_cache_tokens > 0, built[case]
+
+
+@pytest.mark.parametrize(("case", "ranks"), [("kimi-gang", 16), ("two wide ranks", 2)])
+def test_a_gangs_replica_is_one_rank_with_a_share_of_the_experts(case, ranks, built):
+    assert built[case].get("gang") == [ranks, "external", "experts"], built[case]
+
+
+def test_the_split_has_nixl_on_both_sides(built):
+    facts = built["kimi-split"]
+    assert facts["connector"] == facts["prefill"]["connector"] == ["NixlConnector", "recompute"]
+    assert (facts["kv_role"], facts["prefill"]["kv_role"]) == ("kv_consumer", "kv_producer")
+    assert facts["prefill"]["attention"] == facts["attention"]
 
 
 def test_the_blackwell_config_is_refused_on_hopper(built):

@@ -8,10 +8,13 @@ import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
+from app.config.document import ConfigFile
 from app.config.hardware import Layout
 from app.config.settings import load_settings
 from app.config.shipped import config_names, config_text
+from app.config.stages import engine_stages
 from app.engine.placement import engine_placement
+from app.launch.validation import validate
 from k8s import list_args_keys
 from tests.k8s.chart import (
     CHART,
@@ -67,9 +70,17 @@ def test_the_pods_and_the_volume_hold_every_replica(name):
     per_pod = container(gpu)["resources"]["limits"]["nvidia.com/gpu"]
     assert per_pod == int(gpu["rayStartParams"]["num-gpus"])
     assert per_pod >= settings.topology.tensor_parallel_size
-    assert per_pod * gpu["numOfHosts"] == len(placement["placement_group_bundles"])
-    assert (gpu["numOfHosts"] == 1) == (placement["placement_group_strategy"] == "STRICT_PACK")
-    assert gpu["maxReplicas"] == stages["Engine"]["autoscaling_config"]["max_replicas"]
+    ranks, strategy = (
+        settings.topology.data_parallel_size,
+        placement.get("placement_group_strategy"),
+    )
+    assert per_pod * gpu["numOfHosts"] == ranks * len(placement["placement_group_bundles"])
+    assert (gpu["numOfHosts"] == 1) == (strategy == "STRICT_PACK")
+    for bound in ("min", "max"):
+        replicas = [
+            stages[s]["autoscaling_config"][f"{bound}_replicas"] for s in engine_stages(settings)
+        ]
+        assert gpu[f"{bound}Replicas"] * ranks == sum(replicas)
 
     cores = {key: int(group["rayStartParams"]["num-cpus"]) for key, group in pods.items()}
     assert cores["gpu"] == cores["head"] == 0
@@ -90,6 +101,16 @@ def test_context_parallelism_follows_a_changed_tensor_size(name):
     assert args_of(render(name, values))["engine"]["decode_context_parallel_size"] == 4
     values["args"]["engine"]["decode_context_parallel_size"] = 2
     assert args_of(render(name, values))["engine"]["decode_context_parallel_size"] == 2
+
+
+def test_values_can_add_and_remove_the_prefill():
+    prefill = {"engine": {"tensor_parallel_size": 4}}
+    values = {"args": {"prefill": prefill}, "deployments": {"Prefill": {"num_replicas": 3}}}
+    added, removed = render("kimi", values), render("kimi-split", {"args": {"prefill": None}})
+    for documents in (added, removed):
+        validate(ConfigFile("rendered", serve_config(documents)))
+    assert groups(added)["gpu"]["minReplicas"] == 1 + 2, "two of these Prefills share a pod"
+    assert "Prefill" not in deployments(removed) and groups(removed)["gpu"]["minReplicas"] == 1
 
 
 def test_values_can_set_false_change_a_type_and_remove_a_key():
@@ -180,6 +201,10 @@ def test_a_gpu_pods_memory_holds_the_offload_tier(config, values, memory, shared
         (engine_values(max_model_length=8), 'args.engine has no key "max_model_length"'),
         ({"config": "kimi-offload", "gpu": {"sharedMemory": "64Gi"}}, "64Gi cannot hold 1000 GiB"),
         ({"config": "kimi-offload", "gpu": {"resources": {"memory": "1T"}}}, "1T cannot hold"),
+        (engine_values(data_parallel_size=2), "multiples of 2"),
+        ({"args": {"prefill": {"min_token": 1}}}, 'args.prefill has no key "min_token"'),
+        ({"args": {"prefill": {"engine": {"tp": 1}}}}, 'args.prefill.engine has no key "tp"'),
+        ({"deployments": {"Prefill": {}}}, "none named Prefill"),
         ({"secrets": {"keysFile": "keys"}, "allowAnonymous": True}, "contradicts"),
         (
             {

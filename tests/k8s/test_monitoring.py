@@ -39,6 +39,11 @@ HEALTHY = {
     "vllm_spec_decode_num_accepted_tokens_total{}": "0+150x120",
 }
 ABSENT = "_x120"
+SPLIT = {
+    'kimi_open_requests{stage="Prefill"}': "1x120",
+    'kimi_remote_prefills_total{result="transferred"}': "0+100x120",
+    'kimi_remote_prefills_total{result="full"}': "0+1x120",
+}
 # What differs from HEALTHY, and the one alert that must then fire.
 CASES = [
     (None, {}),
@@ -48,6 +53,10 @@ CASES = [
         {'kimi_tokens_total{kind="cached"}': "0x120", "kimi_conversation_cache_usage{}": "0x120"},
     ),
     ("KimiStageDown", {'kimi_open_requests{stage="Engine"}': "5x90"}),
+    (None, SPLIT | {"vllm_external_prefix_cache_hits_total{}": "5x120"}),
+    ("KimiStageDown", SPLIT | {'kimi_open_requests{stage="Engine"}': "5x90"}),
+    ("KimiPrefillFallbacks", SPLIT | {'kimi_remote_prefills_total{result="lost"}': "0+9x120"}),
+    ("KimiPrefillFallbacks", {'kimi_remote_prefills_total{result="transfer_failed"}': "0+1x120"}),
     ("KimiStageDown", dict.fromkeys(HEALTHY, ABSENT)),
     ("KimiRequestsLost", {'kimi_requests_total{outcome="unavailable"}': "0+50x120"}),
     ("KimiOverloaded", {'kimi_requests_total{outcome="overloaded"}': "0+1x120"}),

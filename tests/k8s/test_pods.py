@@ -43,14 +43,17 @@ def test_the_rules_that_kuberays_operator_adds_to_its_schema(variant):
         assert not variables(group).keys() & managed
 
 
-def test_by_default_a_key_is_needed_and_only_the_api_port_is_open():
-    documents = render()
+@pytest.mark.parametrize("config", [None, "kimi-gang", "kimi-split"])
+def test_by_default_a_key_is_needed_and_only_the_api_port_is_open(config):
+    documents = render(config)
     assert "KIMI_API_KEYS" in variables(groups(documents)["cpu"])
     service = of_kind(documents, "RayService")[0]["spec"]["serveService"]["spec"]
     assert [port["port"] for port in service["ports"]] == [8000]
     policy = of_kind(documents, "NetworkPolicy")[0]["spec"]
     open_to_all = [rule for rule in policy["ingress"] if "from" not in rule]
     assert open_to_all == [{"ports": [{"port": 8000}]}]
+    any_port = [rule for rule in policy["ingress"] if "ports" not in rule]  # such as NIXL's
+    assert any_port == [{"from": [{"podSelector": policy["podSelector"]}]}]
     for group in groups(documents).values():
         labels = group["template"]["metadata"]["labels"]
         assert policy["podSelector"]["matchLabels"].items() <= labels.items()

@@ -60,7 +60,7 @@ class FakeDeployment:
     """Like Serve's router, it goes on offering a dead replica until it is told to `forget` it."""
 
     def __init__(self):
-        self.replicas = {}
+        self.replicas, self.gangs = {}, {}
         self._picker, self._names = Picker(), itertools.count()
 
     def __getitem__(self, index):
@@ -78,7 +78,7 @@ class FakeDeployment:
         def loads():
             return {name: len(replica.calls) for name, replica in self.replicas.items()}
 
-        while (name := self._picker.pick(loads(), route)) is None:
+        while (name := self._picker.pick(loads(), route, self.gangs)) is None:
             await asyncio.sleep(0.005)
         replica = self.replicas[name]
         if replica.dead:
@@ -103,7 +103,7 @@ class FakeCore:
         self.failure = ""
         self.paused = False
         self.started = []  # the request ids, in the order in which they left the queue
-        self.on_step = None
+        self.on_step = lambda: None
         self._max_running = max_running
         self._scripts, self._orders = {}, {}
         self._stepper = asyncio.create_task(self._run())
@@ -149,9 +149,12 @@ class FakeCore:
                     self.started.append(sequence.id.rpartition("-")[0])
                     sequence.listener.first_token(sequence, 0, {Wait.PREFILL: 0.001})
                 if sequence.generated == len(script):
-                    del self._scripts[sequence]
-                    sequence.listener.finished(sequence, "stop")
+                    self._finish(sequence)
             self.on_step()
+
+    def _finish(self, sequence):
+        del self._scripts[sequence]
+        sequence.listener.finished(sequence, "stop")
 
 
 class FakeRenderer:

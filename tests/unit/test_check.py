@@ -38,6 +38,10 @@ def scaling(**options):
     return deployment("Engine", autoscaling_config=options)
 
 
+def split(**prefill):
+    return shipped_config("kimi-split", prefill=prefill)
+
+
 def two_models(**second):
     config = shipped_config("kimi")
     other = shipped_config("kimi-offload", **second)["applications"][0]
@@ -76,6 +80,19 @@ REFUSALS = [
         "remove the Engine's placement_group_bundles",
         deployment("Engine", placement_group_bundles=[{"GPU": 8}]),
     ),
+    ("min_replicas is 1, but each of a gang's 2", engine(data_parallel_size=2)),
+    ("num_replicas is 8", shipped_config("kimi-gang", {"Engine": {"num_replicas": 8}})),
+    ("Serve places the ranks", shipped_config("kimi-gang", engine={"data_parallel_rank": 0})),
+    ("data_parallel_size to at least", shipped_config("kimi-gang"), "60"),
+    ("args has no prefill block", deployment("Prefill", num_replicas=1)),
+    ("did you mean 'min_tokens'", split(min_token=1)),
+    ("args.prefill.engine has no key 'block'", split(engine={"block": 1})),
+    ("args.prefill.engine.max_num_seqs must be", split(engine={"max_num_seqs": 0})),
+    ("must be the same as in args.engine", split(engine={"kv_cache_dtype": "fp8"})),
+    ("must be 1 or tensor_parallel_size", split(engine={"decode_context_parallel_size": 4})),
+    ("raise args.prefill.engine.pipeline_parallel_size", split(engine={"tensor_parallel_size": 4})),
+    ("NixlConnector alone", shipped_config("kimi-offload", prefill={})),
+    ("need the gpu or replay worker", shipped_config("replay-split", worker="cpu")),
     ("args has no key 'modle'", two_models(modle="x")),
     ("no application whose import_path", {"applications": []}),
     ("is not a Serve config", ["kimi"]),
@@ -155,3 +172,16 @@ def test_agents_are_turned_into_replicas_and_nodes(name, nodes_per_replica, chec
     replicas, nodes = map(int, needed.groups())
     assert (replicas - 1) * agents(check[name]) < 200 <= replicas * agents(check[name])
     assert nodes - 1 < replicas * nodes_per_replica <= nodes
+
+
+def test_a_gang_is_counted_whole(check):
+    output = check["kimi-gang"][1]
+    assert "16 per gang" in output and "Nodes:    2 per gang" in output
+    replicas, nodes = map(int, re.search(r"replicas: (\d+); GPU nodes: (\d+)", output).groups())
+    assert replicas % 16 == 0 and nodes == replicas / 8
+
+
+def test_a_split_reports_both_deployments_and_suggests_no_offload(check):
+    engine, prefill = check["kimi-split"][1].split("The Prefill deployment")
+    assert "GPUs:     8" in engine and "GPUs:     8" in prefill and "Agents:" not in prefill
+    assert "kv_offloading_size" not in engine

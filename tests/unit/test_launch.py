@@ -25,6 +25,7 @@ from app.protocol.errors import ConfigError
 from tests.support import ROOT
 
 ARGS = {"model": "moonshotai/Kimi-K2.6", "worker": "replay"}
+FOUR_STAGES = {"Ingress", "Renderer", "Parser", "Engine"}
 SHORTEST = {"applications": [{"import_path": "app.main:build", "args": ARGS}]}
 
 
@@ -52,12 +53,21 @@ def sent_to_the_controller(args):
         ({"slow_client_timeout_s": 9}, {"Ingress"}),
         ({"max_resumes": 1}, {"Ingress", "Parser"}),
         ({"max_waiting_requests": 1, "stream_interval_ms": 5, "stall_timeout_s": 9}, set()),
-        ({"engine": {"max_num_seqs": 8}}, set(Stage)),
-        ({"model": "moonshotai/Kimi-K2.5"}, set(Stage)),
+        ({"engine": {"max_num_seqs": 8}}, FOUR_STAGES),
+        ({"model": "moonshotai/Kimi-K2.5"}, FOUR_STAGES),
     ],
 )
 def test_a_change_restarts_only_the_stages_that_read_it(change, restarted):
     before, after = sent_to_the_controller(ARGS), sent_to_the_controller(ARGS | change)
+    assert {name for name in before if before[name].version != after[name].version} == restarted
+
+
+@pytest.mark.parametrize(
+    ("change", "restarted"), [({"min_tokens": 9}, set()), ({"engine": {"seed": 1}}, {"Prefill"})]
+)
+def test_a_prefill_block_adds_a_deployment_that_restarts_alone(change, restarted):
+    before, after = (sent_to_the_controller(ARGS | {"prefill": block}) for block in ({}, change))
+    assert before.keys() - sent_to_the_controller(ARGS).keys() == {"Prefill"}
     assert {name for name in before if before[name].version != after[name].version} == restarted
 
 
@@ -82,7 +92,7 @@ def keys_behind(name):
     return read & Settings.model_fields.keys()
 
 
-@pytest.mark.parametrize("stage", Stage)
+@pytest.mark.parametrize("stage", sorted(map(Stage, FOUR_STAGES)))
 def test_a_stage_is_told_of_every_key_that_its_source_reads(stage):
     source = "".join(path.read_text() for path in (ROOT / "app" / stage.lower()).rglob("*.py"))
     read = {key for name in re.findall(r"settings\.(\w+)", source) for key in keys_behind(name)}

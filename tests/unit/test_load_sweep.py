@@ -8,7 +8,16 @@ from dataclasses import replace
 
 import PIL.Image
 
-from loadtest.layouts import FIRST_RELEASE, KIMI, OFFLOAD, VLLM_LIGHT, VLLM_OVERLOADED
+from loadtest.layouts import (
+    FIRST_RELEASE,
+    GANG,
+    KIMI,
+    OFFLOAD,
+    SPLIT,
+    TWO_REPLICAS,
+    VLLM_LIGHT,
+    VLLM_OVERLOADED,
+)
 from loadtest.servers import BIN
 from loadtest.sweep_chart import draw_chart
 from loadtest.sweep_report import Point, report, targets
@@ -67,6 +76,23 @@ RESULTS = {
 def test_each_target_is_computed_and_can_be_missed():
     checked = [(target.value, target.met) for target in targets(RESULTS)]
     assert checked == [(6, True), (8, False), (0.75, False), (0.96, True), (10, True), (1, True)]
+
+
+def test_a_gang_and_a_split_are_compared_with_plain_replicas():
+    results = {
+        TWO_REPLICAS: [replace(point(48, 80), arrival_gap_p99_s=0.8)],
+        GANG: [point(48, 80, hit_rate=0.48)],
+        SPLIT: [replace(point(48, 80), arrival_gap_p99_s=0.2)],
+    }
+    assert [(target.value, target.met) for target in targets(results)] == [
+        (0.5, False),
+        (0.25, True),
+    ]
+
+
+def test_the_gap_is_a_percentile_of_tokens_and_not_of_events():
+    turn = TurnRecord("a", 0, 0, 1, 5, output_tokens=200, gaps=[0.1, 3, 0.2, 2, 1])
+    assert summarize([turn], agents=1, start=0, end=9, speed=2).token_gap_p99_s == 2
 
 
 def test_a_layout_that_serves_nobody_is_a_missed_target():

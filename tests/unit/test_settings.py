@@ -6,8 +6,10 @@ import pytest
 from app.config.document import load_config
 from app.config.hardware import Layout, gpu_memory_gib
 from app.config.limits import Limits
+from app.config.prefill import PrefillSettings
 from app.config.settings import Settings, load_settings
 from app.config.shipped import config_names, serve_variables
+from app.config.stages import engine_stages
 from app.engine.placement import engine_placement
 from app.engine.vllm.arguments import plain_arguments
 from app.kimi.vocabulary import load_vocabulary
@@ -41,7 +43,8 @@ def test_shipped_configs_set_the_same_variables_and_answer_to_the_same_names(nam
 @pytest.mark.parametrize("name", config_names())
 def test_only_a_config_for_several_nodes_listens_beyond_loopback(name):
     config = load_config(name)
-    spans_nodes = config.settings.reserved_gpus > 8
+    stages = engine_stages(config.settings).values()
+    spans_nodes = sum(own.topology.gang_gpus for own in stages) > 8
     assert config.document["http_options"]["host"] == ("0.0.0.0" if spans_nodes else "127.0.0.1")
 
 
@@ -140,4 +143,5 @@ def test_the_manual_lists_every_key_and_variable():
     manual = (ROOT / "docs/configuration.md").read_text()
     variables = (name.removeprefix("RAY_SERVE_") for name in serve_variables())
     names = [*Settings.model_fields, *Limits.model_fields, *variables, *config_names()]
+    names += [f"prefill.{key}" for key in PrefillSettings.model_fields]
     assert [name for name in names if f"`{name}`" not in manual] == []

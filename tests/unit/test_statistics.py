@@ -24,12 +24,13 @@ def records():
 def statistics(monkeypatch, records):
     """Its first period has begun, and does not end."""
     logger = SimpleNamespace(
-        log_engine_initialized=lambda: None, record=lambda *record: records.append(record)
+        log_engine_initialized=lambda: None, record=lambda *record, **_: records.append(record)
     )
     monkeypatch.setattr(module, "StatLoggerManager", lambda *_, **__: logger)
     monkeypatch.setattr(module, "PERIOD_S", 1e9)
     transfer = KVTransferConfig(kv_connector="OffloadingConnector", kv_role="kv_both")
-    statistics = Statistics(SimpleNamespace(kv_transfer_config=transfer))
+    parallel = SimpleNamespace(data_parallel_rank=0)
+    statistics = Statistics(SimpleNamespace(kv_transfer_config=transfer, parallel_config=parallel))
     step(statistics)
     records.clear()
     return statistics

@@ -9,6 +9,7 @@ from app.cli import capacity
 from app.cli.options import positive_integer
 from app.config.document import load_config
 from app.config.hardware import MODELS, Layout, gpu_memory_gib
+from app.config.prefill import blaming_prefill
 from app.config.settings import Settings
 from app.config.step_time import GPU_SPEEDS, StepTime
 from app.protocol.errors import ConfigError
@@ -32,7 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # it warns that this machine has no GPU
-    from app.engine.vllm.arguments import checked_arguments
     from app.launch.validation import validate
 
     if arguments.gpu:
@@ -40,9 +40,6 @@ def run(arguments: argparse.Namespace) -> int:
     elif arguments.agents:
         raise ConfigError("--agents needs --gpu")
     for settings in validate(load_config(arguments.config)):
-        if problems := settings.ineffective_arguments:
-            raise ConfigError("; ".join(problems))
-        checked_arguments(settings)
         for line in _report(settings, arguments):
             print(line)
     print("The config is valid.")
@@ -50,36 +47,69 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _report(settings: Settings, arguments: argparse.Namespace) -> Iterator[str]:
+    is_sized = settings.worker == "gpu" and settings.family in MODELS
+    _check_engine_arguments(settings)
     yield f"Model:    {settings.model} (family {settings.family})"
     if settings.worker != "gpu":
         yield f"Hardware: no GPU. The {settings.worker} worker is not Kimi."
-    elif settings.family in MODELS:
-        layout = Layout.of(settings.family, settings.model, settings.engine)
-        yield from capacity.node_needs(layout, arguments.gpus_per_node)
-        if faults := list(capacity.layout_faults(layout, arguments.gpus_per_node)):
-            raise ConfigError("; ".join(faults))
+    if is_sized:
+        yield from _hardware(settings, arguments)
         if arguments.gpu:
-            yield from _estimates(settings, layout, arguments)
+            yield from _agents(settings, arguments)
+            yield from _speed(settings, arguments)
         else:
             yield "Cache:    give --gpu for its size, and for the number of agents that it holds"
+    if settings.prefill:
+        prefill = settings.for_prefill()
+        with blaming_prefill():
+            _check_engine_arguments(prefill)
+            if is_sized:
+                yield "The Prefill deployment needs this too, and holds no agents:"
+                yield from _hardware(prefill, arguments)
+                yield from _speed(prefill, arguments) if arguments.gpu else ()
+    if is_sized and arguments.gpu:
+        yield "These figures are modelled, not measured. They count agents by the cache alone; with"
+        yield "a large cache, the GPUs' speed is the limit first (see docs/sizing.md)."
 
 
-def _estimates(settings: Settings, layout: Layout, arguments: argparse.Namespace) -> Iterator[str]:
-    tokens = arguments.agent_tokens
+def _check_engine_arguments(settings: Settings) -> None:
+    from app.engine.vllm.arguments import checked_arguments
+
+    if problems := settings.ineffective_arguments:
+        raise ConfigError("; ".join(problems))
+    checked_arguments(settings)
+
+
+def _hardware(settings: Settings, arguments: argparse.Namespace) -> Iterator[str]:
+    layout = _layout(settings)
+    yield from capacity.node_needs(layout, arguments.gpus_per_node)
+    if faults := list(capacity.layout_faults(layout, arguments.gpus_per_node)):
+        raise ConfigError("; ".join(faults))
+    if arguments.gpu:
+        yield from capacity.Capacity(layout, gpu_memory_gib(arguments.gpu)).cache_report()
+
+
+def _agents(settings: Settings, arguments: argparse.Namespace) -> Iterator[str]:
+    tokens, layout = arguments.agent_tokens, _layout(settings)
     replica = capacity.Capacity(layout, gpu_memory_gib(arguments.gpu), tokens)
-    yield from replica.report()
+    yield from replica.agents_report()
     if arguments.agents:
         if not replica.agents:
             raise ConfigError(f"the cache does not hold one agent of {tokens:,} tokens")
-        replicas = math.ceil(arguments.agents / replica.agents)
-        per_node = arguments.gpus_per_node / layout.topology.gpus
-        nodes = math.ceil(replicas / (int(per_node) or per_node))
+        ranks = layout.topology.data_parallel_size
+        replicas = ranks * math.ceil(arguments.agents / (ranks * replica.agents))
+        nodes = math.ceil(replicas / capacity.replicas_per_node(layout, arguments.gpus_per_node))
         yield f"Needed:   for {arguments.agents} agents, replicas: {replicas}; GPU nodes: {nodes}"
+
+
+def _speed(settings: Settings, arguments: argparse.Namespace) -> Iterator[str]:
     if arguments.gpu.upper() in GPU_SPEEDS:
-        time = StepTime.for_layout(settings, arguments.gpu)
+        time, tokens = StepTime.for_layout(settings, arguments.gpu), arguments.agent_tokens
         yield (
             f"Speed:    about {tokens / time.prefill_seconds(tokens):,.0f} tokens/s of prefill and "
-            f"{1 / time.decode_seconds(1, tokens):.0f} of decode, for one such agent alone"
+            f"{1 / time.decode_seconds(1, tokens):.0f} of decode, for one agent alone"
         )
-    yield "These figures are modelled, not measured. They count agents by the cache alone; with a"
-    yield "large cache, the GPUs' speed is the limit first (see docs/sizing.md)."
+
+
+def _layout(settings: Settings) -> Layout:
+    return Layout.of(settings.family, settings.model, settings.engine)

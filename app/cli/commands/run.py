@@ -17,9 +17,9 @@ import yaml
 from app.config.document import ConfigFile, load_config
 from app.config.settings import Settings
 from app.config.shipped import serve_variables
+from app.ingress.keys import FILE_VARIABLE, Keys
 from app.kimi.vocabulary import load_vocabulary
 
-KEYS_FILE_VARIABLE = "KIMI_API_KEYS_FILE"
 # Read by the processes of a cluster that this command starts.
 RAY_VARIABLES = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` builds a second environment for workers
@@ -36,8 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     for name, value in RAY_VARIABLES.items():
         os.environ.setdefault(name, value)
-    if keys_file := os.environ.get(KEYS_FILE_VARIABLE):
-        os.environ[KEYS_FILE_VARIABLE] = os.path.abspath(keys_file)
+    if keys_file := os.environ.get(FILE_VARIABLE):
+        os.environ[FILE_VARIABLE] = os.path.abspath(keys_file)
     from app.launch import validation
 
     config = with_defaults(load_config(arguments.config))
@@ -65,8 +65,6 @@ def with_defaults(config: ConfigFile) -> ConfigFile:
 
 
 def _check_files(settings: Settings) -> None:
-    from app.ingress.keys import Keys
-
     Keys(share_cache=settings.share_cache_between_keys)
     load_vocabulary(settings.vocabulary_source, settings.model_family)
 

@@ -25,8 +25,14 @@ _SET_BY_US = {
     "tool_call_parser": "the Parser deployment does that",
     "enable_auto_tool_choice": "tool calls are always on",
     "disable_log_stats": "autoscaling and health checks need the statistics",
-    "data_parallel_size": "add Engine replicas",
 }
+# A gang runs in vLLM's external load-balancing mode, with one replica per rank.
+_SET_BY_THE_GANG = {
+    "data_parallel_address", "data_parallel_backend", "data_parallel_external_lb",
+    "data_parallel_hybrid_lb", "data_parallel_multi_port_external_lb", "data_parallel_rank",
+    "data_parallel_rpc_port", "data_parallel_size_local", "data_parallel_start_rank",
+    "enable_elastic_ep",
+}  # fmt: skip
 
 
 def plain_arguments(settings: Settings) -> Arguments:
@@ -34,6 +40,9 @@ def plain_arguments(settings: Settings) -> Arguments:
     platform, so call it before anything imports vLLM."""
     for key in settings.engine.keys() & _SET_BY_US.keys():
         raise ConfigError(f"args.engine.{key} cannot be set: {_SET_BY_US[key]}")
+    if settings.topology.data_parallel_size > 1:
+        for key in settings.engine.keys() & _SET_BY_THE_GANG:
+            raise ConfigError(f"args.engine.{key} cannot be set: Serve places the ranks of a gang")
     arguments: Arguments = {
         "model": settings.model,
         "served_model_name": settings.model_name,
@@ -44,13 +53,15 @@ def plain_arguments(settings: Settings) -> Arguments:
     }
     if settings.reserved_gpus:
         arguments["distributed_executor_backend"] = "ray"
+    elif settings.topology.data_parallel_size > 1:  # in a placement group, vLLM would choose Ray
+        arguments["distributed_executor_backend"] = "uni" if settings.topology.gpus == 1 else "mp"
     arguments |= settings.engine
     if settings.tokenizer not in (None, settings.model) and "tokenizer" not in arguments:
         # That revision is args.tokenizer's, and vLLM reads the model's own tokenizer.
         arguments.pop("tokenizer_revision", None)
     transfer = arguments.get("kv_transfer_config") or {}
     if transfer or arguments.get("kv_offloading_size"):
-        # By default vLLM fails a request whose offloaded KV cache cannot be loaded.
+        # By default vLLM fails a request whose KV cache cannot be loaded.
         arguments["kv_transfer_config"] = {"kv_load_failure_policy": "recompute"} | transfer
     ours = {"vocabulary": settings.vocabulary_source, "family": settings.family}
     arguments["additional_config"] = (arguments.get("additional_config") or {}) | {OUR_KEY: ours}
@@ -67,10 +78,10 @@ def checked_arguments(settings: Settings) -> Arguments:
     return _converted_fields(arguments, AsyncEngineArgs, "args.engine")
 
 
-def engine_config(settings: Settings) -> "VllmConfig":
+def engine_config(settings: Settings, **rank_arguments: object) -> "VllmConfig":
     """Inside a replica, the result records the replica's placement group."""
     quiet_warnings()
-    arguments = checked_arguments(settings)
+    arguments = checked_arguments(settings) | rank_arguments
     from huggingface_hub.errors import LocalEntryNotFoundError
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext

@@ -27,6 +27,7 @@ from app.engine.vllm.compat import core_process_ids
 from app.engine.vllm.inputs import Inputs
 from app.engine.vllm.statistics import Statistics
 from app.protocol import stream
+from app.protocol.conversation import Json
 from app.protocol.errors import ApiError
 from app.protocol.messages import EngineInfo, Generation
 from app.protocol.progress import Wait
@@ -109,6 +110,10 @@ class Client:
             with self._noticing_death():
                 await self._core.abort_requests_async(ids)
 
+    async def release(self, kv_transfer_params: Json) -> None:
+        with self._noticing_death():
+            await self._core.add_request_async(self._inputs.release_request(kv_transfer_params))
+
     def shutdown(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -180,15 +185,20 @@ class Client:
         self._statistics.step(outputs, tokens, decoding)
 
     def _first_output(self, running: Running, output: EngineCoreOutput, timestamp: float) -> None:
-        prefill = output.prefill_stats
+        sequence, prefill = running.sequence, output.prefill_stats
         running.cached_tokens = prefill.num_cached_tokens if prefill else 0
-        waits = _waits(output, timestamp)
-        running.sequence.listener.first_token(running.sequence, running.cached_tokens, waits)
+        if prefill and prefill.num_external_cached_tokens and sequence.kv_transfer_params:
+            # vLLM counts the fetched tokens as cached, though the Prefill replica computed them.
+            sequence.transferred_tokens = prefill.num_external_cached_tokens
+            running.cached_tokens = sequence.kv_transfer_params["remote_prefill_cached_tokens"]
+        sequence.listener.first_token(sequence, running.cached_tokens, _waits(output, timestamp))
         self._statistics.first_output(output, timestamp, running.stats)
 
     def _last_output(self, running: Running, output: EngineCoreOutput, timestamp: float) -> None:
         sequence = self._running.pop(output.request_id).sequence
         if reason := _FINISH_REASONS.get(output.finish_reason):
+            if output.kv_transfer_params:
+                sequence.kv_transfer_params = output.kv_transfer_params
             sequence.listener.finished(sequence, reason)
             self._statistics.last_output(output, timestamp, running)
         elif output.mm_cache_miss_hashes:  # the next attempt then processes the images again

@@ -17,7 +17,7 @@ from app.engine.core import Sequence
 from app.engine.vllm.grammar import attach_grammar
 from app.engine.vllm.images import multimodal_input
 from app.kimi.vocabulary import load_vocabulary
-from app.protocol.conversation import Sampling
+from app.protocol.conversation import Json, Sampling
 from app.protocol.errors import ApiError, invalid, too_long
 from app.protocol.messages import Choice, Generation
 
@@ -39,9 +39,7 @@ class Inputs:
         self, sequence: Sequence, generation: Generation, order: int
     ) -> EngineCoreRequest:
         prompt, choice = np.frombuffer(generation.prompt, dtype=np.int32), sequence.choice
-        # vLLM checks a list of ids one by one. The Renderer has checked ours, so vLLM validates a
-        # placeholder, and the core gets the array.
-        source = {"type": "token", "prompt_token_ids": [0]}
+        source = _placeholder()
         if generation.images:
             model = self._model
             if not model.is_multimodal_model or model.multimodal_config.language_model_only:
@@ -53,6 +51,9 @@ class Inputs:
         try:
             room = self._model.max_model_len - len(prompt)
             parameters = self._parameters(generation.sampling, choice, room)
+            if sequence.kv_transfer_params:
+                extra = {"kv_transfer_params": sequence.kv_transfer_params}
+                parameters.extra_args = (parameters.extra_args or {}) | extra
             request = self._processor.process_inputs(
                 sequence.id, source, parameters, ("generate",), arrival_time=time.time()
             )
@@ -63,6 +64,17 @@ class Inputs:
         request.priority = order if self._orders_queue else 0
         if generation.grammar:
             attach_grammar(request, generation.grammar, choice.generated)
+        return request
+
+    def release_request(self, kv_transfer_params: Json) -> EngineCoreRequest:
+        """vLLM aborts it on arrival, and its KV connector then notifies the Prefill replica."""
+        request_id = f"release-{kv_transfer_params['remote_request_id']}"
+        extra = {"kv_transfer_params": kv_transfer_params}
+        parameters = SamplingParams(max_tokens=1, extra_args=extra, detokenize=False)
+        request = self._processor.process_inputs(
+            request_id, _placeholder(), parameters, ("generate",), arrival_time=time.time()
+        )
+        request.abort_immediately = True
         return request
 
     def _parameters(self, sampling: Sampling, choice: Choice, room: int) -> SamplingParams:
@@ -83,3 +95,9 @@ class Inputs:
             detokenize=False,
             skip_clone=True,
         )
+
+
+def _placeholder() -> Json:
+    """vLLM checks a list of ids one by one. The Renderer has checked ours, so vLLM validates this
+    prompt, and the core gets the array."""
+    return {"type": "token", "prompt_token_ids": [0]}

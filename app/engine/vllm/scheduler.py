@@ -45,6 +45,11 @@ class KimiScheduler(ShortPrefillsFirst):
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         threading.stack_size(THREAD_STACK_BYTES)
 
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        for request_id in self.failed_recving_kv_req_ids:
+            _uncount_failed_load(self.requests[request_id])
+        return super().schedule(*args, **kwargs)
+
     def _start_grammar(self, request: Request) -> None:
         """Runs on the core's input thread. vLLM holds the request until the future is done."""
         structured = request.structured_output_request
@@ -79,6 +84,13 @@ class KimiScheduler(ShortPrefillsFirst):
 
 class AsyncKimiScheduler(KimiScheduler, AsyncScheduler):
     pass
+
+
+def _uncount_failed_load(request: Request) -> None:
+    """vLLM counts a KV connector's tokens as cached when their load starts, even if it fails."""
+    if stats := request.prefill_stats:
+        local = min(stats.num_local_cached_tokens, request.num_computed_tokens)
+        stats.set(stats.num_prompt_tokens, local, request.num_computed_tokens - local)
 
 
 def _exit_with_parent() -> None:

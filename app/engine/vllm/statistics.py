@@ -46,8 +46,12 @@ class Statistics:
     each of which gives several tokens under speculative decoding."""
 
     def __init__(self, config: VllmConfig) -> None:
+        self._rank = config.parallel_config.data_parallel_rank  # the metrics' `engine` label
         self._logger = StatLoggerManager(
-            config, custom_stat_loggers=[RayPrometheusStatLogger], enable_default_loggers=False
+            config,
+            engine_idxs=[self._rank],
+            custom_stat_loggers=[RayPrometheusStatLogger],
+            enable_default_loggers=False,
         )
         self._logger.log_engine_initialized()
         self._no_loras = LoRARequestStates()
@@ -134,7 +138,7 @@ class Statistics:
             kv_connector_stats=transfers.to_dict() if transfers else None,
             perf_stats=counts.perf_stats,
         )
-        self._logger.record(merged, self._iteration)
+        self._logger.record(merged, self._iteration, engine_idx=self._rank)
         self._iteration, self._counts = IterationStats(), SchedulerStats()
         self._transfers.reset()
         self._record_due = time.monotonic() + PERIOD_S

@@ -3,7 +3,7 @@ groups:
   - name: kimi-serve
     rules:
       - alert: KimiStageDown
-        expr: count(count by (stage) (ray_kimi_open_requests{release="$release"})) < 3 or absent(ray_kimi_open_requests{release="$release"})
+        expr: count(count by (stage) (ray_kimi_open_requests{release="$release",stage!="Prefill"})) < 3 or absent(ray_kimi_open_requests{release="$release"})
         for: 15m
         labels: {severity: critical}
         annotations: {summary: "The Ingress, the Parser or the Engine has had no replica for longer than a model load."}
@@ -61,9 +61,17 @@ groups:
           sum(rate(ray_vllm_external_prefix_cache_queries_total{release="$release"}[30m])) > 0
           and max(ray_kimi_conversation_cache_usage{release="$release"}) > 0.7
           unless sum(rate(ray_vllm_external_prefix_cache_hits_total{release="$release"}[30m])) > 0
+          unless count(ray_kimi_remote_prefills_total{release="$release"})
         for: 30m
         labels: {severity: warning}
         annotations: {summary: "Live conversations fill the KV cache, but nothing is restored from host memory."}
+      - alert: KimiPrefillFallbacks
+        expr: >-
+          sum(rate(ray_kimi_remote_prefills_total{release="$release",result!="transferred"}[15m]))
+          / sum(rate(ray_kimi_remote_prefills_total{release="$release"}[15m])) > 0.05
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Over 5% of the prompts sent to the Prefill deployment are prefilled in an Engine instead, where they stall its streams."}
       - alert: KimiDraftsRejected
         expr: >-
           (sum(rate(ray_vllm_spec_decode_num_accepted_tokens_total{release="$release"}[30m])) or vector(0))

@@ -1,10 +1,10 @@
 # The keys that the chart accepts. Written by `python -m k8s.list_args_keys`.
 args: [admission_wait_s, admit_by_conversation, cache_affinity, cors_origins, enforce_schemas,
   engine, family, keep_reasoning, limits, load_timeout_s, max_resumes, max_waiting_requests,
-  model, prompt_cache_mb, repetition_detection, replay_draft_acceptance, replay_hardware,
-  replay_speed, replay_step_ms, resume_wait_s, served_model_name, share_cache_between_keys,
-  slow_client_timeout_s, stall_timeout_s, stream_interval_ms, strict_api, tokenizer,
-  upload_timeout_s, worker]
+  model, prefill, prompt_cache_mb, repetition_detection, replay_draft_acceptance,
+  replay_hardware, replay_speed, replay_step_ms, resume_wait_s, served_model_name,
+  share_cache_between_keys, slow_client_timeout_s, stall_timeout_s, stream_interval_ms,
+  strict_api, tokenizer, upload_timeout_s, worker]
 args.engine: [_api_process_count, _api_process_rank, additional_config, aggregate_engine_logging,
   all2all_backend, allow_deprecated_quantization, allowed_local_media_path, allowed_media_domains,
   async_scheduling, async_scheduling_depth, attention_backend, attention_config, aux_output_config,
@@ -74,3 +74,4 @@ args.engine: [_api_process_count, _api_process_rank, additional_config, aggregat
 args.limits: [body_bytes, document_chars, document_pages, document_seconds, documents,
   image_bytes, image_pixels, images, messages, n, prompt_logprobs, schema_bytes, schema_expansion,
   stop_length, stop_strings, tools]
+args.prefill: [engine, max_open_requests, min_tokens]

@@ -21,6 +21,14 @@ the chart's first release lacked is absent.
 {{- $_ = set $engine "decode_context_parallel_size" $given.tensor_parallel_size }}
 {{- end }}
 
+{{- /* The Prefill deployment exists just when args has a prefill block, which may be empty. */}}
+{{- $stages := list }}{{ $prefill := dict "name" "Prefill" }}
+{{- range $application.deployments }}
+{{- if eq .name "Prefill" }}{{ $prefill = . }}{{ else }}{{ $stages = append $stages . }}{{ end }}
+{{- end }}
+{{- if hasKey $application.args "prefill" }}{{ $stages = append $stages $prefill }}{{ end }}
+{{- $_ = set $application "deployments" $stages }}
+
 {{- $names := list }}
 {{- range $application.deployments }}
 {{- $names = append $names .name }}
@@ -55,7 +63,7 @@ the chart's first release lacked is absent.
 {{- end }}
 {{- include "kimi.merge" (list $deployment $changes) }}
 
-{{- if ne $deployment.name "Engine" }}
+{{- if not (has $deployment.name (list "Engine" "Prefill")) }}
 {{- $replicas := include "kimi.replicas" $deployment | fromJson }}
 {{- if and $deployment.autoscaling_config (not (hasKey ($changes.autoscaling_config | default dict) "min_replicas")) }}
 {{- $_ := set $deployment.autoscaling_config "min_replicas" (min $replicas.max (max $replicas.min 2)) }}
@@ -77,6 +85,40 @@ the chart's first release lacked is absent.
 {{- end }}
 {{- end }}
 
+{{/*
+What the Engine and any Prefill need, as JSON: [{gpus, hosts, min, max}]. The unit is a replica, or a
+whole gang; `min` and `max` count units, and `max` includes a rollout's surge.
+*/}}
+{{- define "kimi.gpuNeeds" }}
+{{- $application := first (include "kimi.serveConfig" . | fromYaml).applications }}
+{{- $perNode := int .Values.gpu.perNode }}
+{{- $needs := list }}
+{{- range $application.deployments }}{{ if has .name (list "Engine" "Prefill") }}
+{{- $engine := deepCopy $application.args.engine }}
+{{- if eq .name "Prefill" }}{{ include "kimi.merge" (list $engine $application.args.prefill.engine) }}{{ end }}
+{{- $pipeline := int ($engine.pipeline_parallel_size | default 1) }}
+{{- $ranks := int ($engine.data_parallel_size | default 1) }}
+{{- $tensor := mul ($engine.tensor_parallel_size | default 1) ($engine.prefill_context_parallel_size | default 1) }}
+{{- $gpus := mul $tensor $pipeline $ranks }}
+{{- $hosts := div (add $gpus $perNode -1) $perNode }}
+{{- if mod $gpus $hosts }}
+{{- fail (printf "gpu.perNode: %d GPUs do not divide evenly over %d nodes" $gpus $hosts) }}
+{{- end }}
+{{- if and (eq $pipeline 1) (mod (div $gpus $hosts) $tensor) }}
+{{- fail (printf "gpu.perNode: a tensor-parallel group of %d GPUs must fit on one node; lower args.engine.tensor_parallel_size and raise pipeline_parallel_size" $tensor) }}
+{{- end }}
+{{- $replicas := dict "min" $ranks "max" $ranks }}
+{{- if or .autoscaling_config (hasKey . "num_replicas") }}{{ $replicas = include "kimi.replicas" . | fromJson }}{{ end }}
+{{- if or (mod $replicas.min $ranks) (mod $replicas.max $ranks) }}
+{{- fail (printf "deployments.%s: each of a gang's %d ranks is a replica, so set its numbers of replicas to multiples of %d" .name $ranks $ranks) }}
+{{- end }}
+{{- $max := div $replicas.max $ranks }}
+{{- $surge := div (add (mul $max (.max_surge_percent | default 0)) 99) 100 }}
+{{- $needs = append $needs (dict "gpus" $gpus "hosts" $hosts "min" (div $replicas.min $ranks) "max" (add $max $surge)) }}
+{{- end }}{{ end }}
+{{- toJson $needs }}
+{{- end }}
+
 {{- define "kimi.args" -}}
 {{- (first (include "kimi.serveConfig" . | fromYaml).applications).args | toYaml }}
 {{- end }}
@@ -85,9 +127,9 @@ the chart's first release lacked is absent.
 {{- define "kimi.checkArgs" }}
 {{- $known := .Files.Get "files/args-keys.yaml" | fromYaml }}
 {{- $args := .Values.args }}
-{{- range $place, $given := dict "args" $args "args.limits" $args.limits "args.engine" $args.engine }}
+{{- range $place, $given := dict "args" $args "args.limits" $args.limits "args.engine" $args.engine "args.prefill" $args.prefill "args.prefill.engine" ($args.prefill).engine }}
 {{- range $key, $_ := $given }}
-{{- if not (has $key (get $known $place)) }}
+{{- if not (has $key (get $known (replace "prefill.engine" "engine" $place))) }}
 {{- fail (printf "%s has no key %q; the chart's files/args-keys.yaml lists its keys" $place $key) }}
 {{- end }}
 {{- end }}

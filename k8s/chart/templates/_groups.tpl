@@ -78,21 +78,15 @@ template:
 
 {{- define "kimi.gpuGroup" -}}
 {{- $gpu := .Values.gpu }}
-{{- $application := first (include "kimi.serveConfig" . | fromYaml).applications }}
-{{- $engine := $application.args.engine }}
-{{- $pipeline := int ($engine.pipeline_parallel_size | default 1) }}
-{{- $gpus := mul $pipeline ($engine.tensor_parallel_size | default 1) ($engine.prefill_context_parallel_size | default 1) }}
-{{- $hosts := div (add $gpus $gpu.perNode -1) $gpu.perNode }}
-{{- if mod $gpus $hosts }}
-{{- fail (printf "gpu.perNode: %d GPUs do not divide evenly over %d nodes" $gpus $hosts) }}
+{{- /* One group serves the Engine and the Prefill. It grows by the larger of their units. */}}
+{{- $needs := include "kimi.gpuNeeds" . | fromJsonArray }}
+{{- $gpus := 0 }}{{ $hosts := 1 }}{{ $min := 0 }}{{ $max := 0 }}
+{{- range $needs }}{{ if gt (int .gpus) $gpus }}{{ $gpus = int .gpus }}{{ $hosts = int .hosts }}{{ end }}{{ end }}
+{{- range $needs }}
+{{- $fit := div $gpus .gpus }}
+{{- $min = add $min (div (add .min $fit -1) $fit) }}
+{{- $max = add $max (div (add .max $fit -1) $fit) }}
 {{- end }}
-{{- if and (gt $hosts 1) (eq $pipeline 1) }}
-{{- fail (printf "gpu.perNode: a tensor-parallel group of %d GPUs must fit on one node; lower args.engine.tensor_parallel_size and raise pipeline_parallel_size" $gpus) }}
-{{- end }}
-{{- $deployment := dict }}
-{{- range $application.deployments }}{{ if eq .name "Engine" }}{{ $deployment = . }}{{ end }}{{ end }}
-{{- $replicas := include "kimi.replicas" $deployment | fromJson }}
-{{- $surge := div (add (mul $replicas.max ($deployment.max_surge_percent | default 0)) 99) 100 }}
 {{- $memory := include "kimi.gpuMemory" . | fromJson }}
 {{- $devices := dict $gpu.resourceName (div $gpus $hosts) }}
 {{- if $gpu.rdma.enabled }}{{ $_ := set $devices $gpu.rdma.resourceName $gpu.rdma.count }}{{ end }}
@@ -108,8 +102,8 @@ template:
 {{- end }}
 {{- end -}}
 groupName: gpu
-minReplicas: {{ int $replicas.min }}
-maxReplicas: {{ add $replicas.max $surge }}
+minReplicas: {{ $min }}
+maxReplicas: {{ $max }}
 numOfHosts: {{ $hosts }}
 # An Engine asks Ray for no CPU and every other stage does, so none of those lands here.
 rayStartParams: {num-cpus: "0", num-gpus: {{ div $gpus $hosts | quote }}, object-store-memory: "4294967296"}

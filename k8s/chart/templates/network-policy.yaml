@@ -9,6 +9,7 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 8000}]
+    # Any port: Ray, the token streams, a gang's ranks and NIXL all choose theirs when they start.
     - from: [{podSelector: {matchLabels: {kimi-serve/release: {{ $.Release.Name }}}}}]
     - from:
         # KubeRay's Helm chart and its kustomize files both set `component`. The chart also sets
