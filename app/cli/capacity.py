@@ -11,7 +11,7 @@ from app.protocol.errors import ConfigError
 AGENT_TOKENS = 100_000  # the mean context of real coding agents; docs/sizing.md has the source
 HOST_MEMORY_GIB = 700  # what a published K3 deployment gives each GPU node
 SHARED_MEMORY_GIB = 64
-SUGGESTED_OFFLOAD_GIB = 1_000
+SUGGESTED_OFFLOAD_GIB_PER_GPU = 125
 MAX_PARALLEL_SIZE = 64
 
 
@@ -136,7 +136,8 @@ class Capacity:
         yield "decode_context_parallel_size", self.layout.topology.tensor_parallel_size
         if not engine.get("kv_transfer_config"):
             present = engine.get("kv_offloading_size") or 0
-            yield "kv_offloading_size", max(SUGGESTED_OFFLOAD_GIB, round(1.5 * present))
+            suggested = SUGGESTED_OFFLOAD_GIB_PER_GPU * self.layout.topology.gpus
+            yield "kv_offloading_size", max(suggested, round(1.5 * present))
         if engine.get("attention_backend") != "FLASH_ATTN_MLA":  # which has no fp8
             yield "kv_cache_dtype", "fp8"
 

@@ -6,10 +6,11 @@ from random import Random
 
 import psutil
 import pytest
+import yaml
 
 from loadtest import workload
 from loadtest.chaos import CORE, chaos, doubled_config, victims
-from loadtest.servers import shipped_config, title_of, wait_for
+from loadtest.servers import edited_config, shipped_config, title_of, wait_for
 from tests.e2e.client import disturbed, post, scripted, total
 from tests.e2e.test_failover import assert_survive, resumes
 from tests.support import pipeline, tokenizer_for
@@ -39,10 +40,11 @@ def test_a_conversation_stays_on_the_rank_that_has_its_cache(launcher):
     assert min(prompt_tokens()) > 0
 
 
-def doubled(**args):
-    return doubled_config(
-        "replay-gang", tokenizer=tokenizer_for("k2.6"), stall_timeout_s=15, **args
-    )
+def doubled(min_replicas=4):
+    config = doubled_config("replay-gang", tokenizer=tokenizer_for("k2.6"), stall_timeout_s=15)
+    scaling = {"min_replicas": min_replicas, "max_replicas": 4, "downscale_delay_s": 1}
+    scaling["policy"] = {"policy_function": "app.scaling:engine_replicas"}
+    return edited_config(yaml.safe_dump(config), {"Engine": {"autoscaling_config": scaling}})
 
 
 @pytest.fixture
@@ -86,14 +88,9 @@ def test_a_gang_drains_as_a_whole(gangs, launcher):
     words, before = " on" * 2_500, resumes(gangs, "Engine")
     body = scripted(pipeline("k2.6").ids(words), stream=True, reasoning_effort="none")
     old = [psutil.Process(replica["pid"]) for replica in gangs.replicas("Engine")]
-    config = doubled()
-    (engine,) = [d for d in config["applications"][0]["deployments"] if d["name"] == "Engine"]
-    del engine["num_replicas"]
-    engine["autoscaling_config"] = {"min_replicas": 2, "max_replicas": 4, "downscale_delay_s": 1}
-    engine["autoscaling_config"] |= {"policy": {"policy_function": "app.scaling:engine_replicas"}}
 
     def scale_down():
-        gangs.deploy(config)
+        gangs.deploy(doubled(min_replicas=2))  # one rank's load rounds up to one gang
         wait_for(lambda: len(gangs.replicas("Engine", "STOPPING")) == 2, 40, "a gang to drain")
 
     gang_of = dict(re.findall(r"kimi_Engine (\w+) .*rank \d+ of gang (\w+)", gangs.replica_logs()))

@@ -169,6 +169,7 @@ CONNECTOR = {
         ("kimi", {}, "700Gi", "64Gi"),
         ("kimi-offload", {}, "1700Gi", "1064Gi"),
         ("kimi-offload", engine_values(kv_offloading_size=600.5), "1301Gi", "665Gi"),
+        ("kimi-gang", engine_values(kv_offloading_size=100), "1500Gi", "864Gi"),
         ("kimi", engine_values(kv_transfer_config=CONNECTOR), "1200Gi", "564Gi"),
         (
             "kimi-offload",

@@ -195,6 +195,9 @@ memory. Under the Ray executor, vLLM wants room for all of it on each of an Engi
 {{- $connector := ($engine.kv_transfer_config).kv_connector_extra_config }}
 {{- $offload := $engine.kv_offloading_size | default (divf (($connector).cpu_bytes_to_use | default 0) 1073741824) | ceil | int }}
 {{- if ne ($engine.kv_offloading_backend | default "native") "native" }}{{ $offload = 0 }}{{ end }}
+{{- /* Each of a gang's ranks has a tier of its own, and several can share a pod. */}}
+{{- $hosts := (first (include "kimi.gpuNeeds" . | fromJsonArray)).hosts }}
+{{- $offload = mul $offload (max 1 (div ($engine.data_parallel_size | default 1) $hosts)) }}
 {{- $memory := .Values.gpu.resources.memory | default (printf "%dGi" (add 700 $offload)) }}
 {{- $shared := .Values.gpu.sharedMemory | default (printf "%dGi" (add 64 $offload)) }}
 {{- $needed := dict "gpu.resources.memory" $memory }}
