@@ -67,7 +67,7 @@ def worker_lag_s(server: Server) -> float:
 
 
 def _on_two_nodes(label: str, config: str, replicas: dict[str, int], **args: object) -> Layout:
-    return Layout(label, config, (48, 80, 96, 112), args, max_speed=5, replicas=replicas)
+    return Layout(label, config, (48, 96), args, max_speed=5, replicas=replicas)
 
 
 # The front end of `vllm serve` tokenizes every prompt whole, which takes half a second of CPU for

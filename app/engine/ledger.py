@@ -64,6 +64,7 @@ class Ledger:
         self._held = FootprintSet(self._chunk_tokens)  # by the running and the idle tickets
         self._places: Counter[str] = Counter()  # those tickets, by caller
         self._idle: dict[int, Ticket] = {}  # between turns, by `turn`; the longest idle first
+        self._next_expiry = math.inf  # no idle place expires before this
         self._lapsed: dict[int, float] = {}  # by `turn`: when its place expired
         self._waiting: list[Ticket] = []
         self._sent_away: dict[int, Ticket] = {}  # by `turn`: they keep their turn for a retry
@@ -137,6 +138,7 @@ class Ledger:
             ticket.expires = now + hold_s
             self._hold(ticket)
             self._idle[ticket.turn] = ticket
+            self._next_expiry = min(self._next_expiry, ticket.expires)
         elif keeps_place:  # taken for a one-shot request; if it is not, its cache is still there
             self._lapsed[ticket.turn] = now
 
@@ -209,9 +211,11 @@ class Ledger:
             del self._idle[ticket.turn]
 
     def _expire(self, now: float) -> None:
-        for ticket in [ticket for ticket in self._idle.values() if ticket.expires <= now]:
-            self._free(ticket)
-            self._lapsed[ticket.turn] = ticket.expires
+        if now >= self._next_expiry:
+            for ticket in [ticket for ticket in self._idle.values() if ticket.expires <= now]:
+                self._free(ticket)
+                self._lapsed[ticket.turn] = ticket.expires
+            self._next_expiry = min((t.expires for t in self._idle.values()), default=math.inf)
         while (
             self._lapsed
             and self._lapsed[oldest := next(iter(self._lapsed))] < now - RETURN_WITHIN_S

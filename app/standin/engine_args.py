@@ -29,7 +29,6 @@ _GPU_ONLY = {
     "mm_encoder_tp_mode", "moe_backend", "prefix_match_unit", "quantization", "revision",
     "tokenizer_revision",
 }  # fmt: skip
-_NIXL_ON_CPU = {"kv_buffer_device": "cpu"}
 # vLLM steps data-parallel ranks together only if the model has experts.
 _EXPERTS = {
     "architectures": ["MixtralForCausalLM"],
@@ -91,7 +90,7 @@ def _for_replay(settings: Settings, options: Options) -> Arguments:
         arguments.pop("kv_offloading_size", None)
         arguments["kv_transfer_config"] = _offload(options)
     elif settings.prefill:
-        arguments["kv_transfer_config"] = arguments["kv_transfer_config"] | _NIXL_ON_CPU
+        arguments["kv_transfer_config"] = _nixl_on_cpu(arguments["kv_transfer_config"])
     return arguments
 
 
@@ -155,6 +154,11 @@ def _offload(options: Options) -> Arguments:
         "kv_role": "kv_both",
         "kv_connector_extra_config": extra,
     }
+
+
+def _nixl_on_cpu(transfer: Arguments) -> Arguments:
+    extra = {"num_threads": 0} | (transfer.get("kv_connector_extra_config") or {})
+    return transfer | {"kv_buffer_device": "cpu", "kv_connector_extra_config": extra}
 
 
 def _weightless_model(settings: Settings) -> str:

@@ -22,6 +22,7 @@ from vllm.v1.outputs import (
 from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR, KVConnector, get_kv_connector
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from app.config.hardware import NIXL
 from app.config.step_time import DraftCounts, Work
 from app.kimi.families import FAMILIES
 from app.kimi.vocabulary import load_vocabulary
@@ -97,7 +98,11 @@ class ReplayWorker(CpuWorker):
         with set_current_vllm_config(self.vllm_config):
             if self._is_rank or self.vllm_config.kv_transfer_config:
                 self._join_process_groups()
-            if self.vllm_config.kv_transfer_config:
+            if transfer := self.vllm_config.kv_transfer_config:
+                if transfer.kv_connector == NIXL:
+                    from app.standin.nixl import stop_busy_polling  # this loads NIXL
+
+                    stop_busy_polling()
                 ensure_kv_transfer_initialized(self.vllm_config, kv_cache_config)
                 self._connector = get_kv_connector(self.vllm_config, tensors)
 
