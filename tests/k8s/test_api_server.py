@@ -80,6 +80,11 @@ class Cluster(Server):
         assert run.returncode == 0, run.stderr
         return run.stdout
 
+    def definitions_are_established(self):
+        # `kubectl wait` fails at once on a definition so new that its conditions are still null.
+        run = self.run("kubectl", "wait", "--for=condition=Established", "crd", "--all")
+        return run.returncode == 0
+
     def create(self, *documents):
         self.must("kubectl", "create", "-f", "-", text=yaml.safe_dump_all(documents))
 
@@ -96,7 +101,7 @@ def cluster():
     with Cluster() as cluster:
         cluster.start()
         cluster.must("kubectl", "create", "-f", definitions)
-        cluster.must("kubectl", "wait", "--for=condition=Established", "crd", "--all")
+        wait_for(cluster.definitions_are_established, 120, "the resource definitions")
         kinds = cluster.must("kubectl", "get", "crd", "-o", "jsonpath={.items[*].spec.names.kind}")
         cluster.undefined = sorted(OPTIONAL_KINDS - set(kinds.split()))
         if cluster.undefined:
