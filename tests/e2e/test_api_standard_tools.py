@@ -1,4 +1,4 @@
-"""`vllm bench serve` and lm-eval, with their defaults, against `/v1/completions`."""
+"""`vllm bench serve` and lm-eval, as docs/clients.md runs them, against `/v1/completions`."""
 
 import json
 import math
@@ -23,7 +23,8 @@ def sandbox(server):
 def test_vllm_bench_serve(sandbox):
     # The tokenizer only makes up the prompts. Kimi's own needs code from its checkpoint.
     tokenizer = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns="*.json")
-    options = f"--model kimi --tokenizer {tokenizer} --save-result --result-filename result.json"
+    options = f"--model kimi --max-concurrency 256 --tokenizer {tokenizer}"
+    options += " --save-result --result-filename result.json"
     output = sandbox.run(f"OPENAI_API_KEY=$KIMI_API_KEY vllm bench serve {options}", timeout_s=600)
     result = json.loads((sandbox.project / "result.json").read_text())
     assert (result["completed"], result["total_output_tokens"]) == (1000, 1000 * 128), output
