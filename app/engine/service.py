@@ -29,6 +29,7 @@ class EngineService(CoreService):
         self._conversations = ConversationQueue(core.info.cache_tokens, seam.time_speed(settings))
         self._turns: set[Turn] = set()
         self._flush_timer: asyncio.TimerHandle | None = None
+        self._has_unsent = False
 
     async def generate(self, request: EngineRequest, address: Address, route: Route) -> Outcome:
         """Streams the request's tokens to `address`."""
@@ -57,15 +58,11 @@ class EngineService(CoreService):
         }
 
     def step_done(self) -> None:
-        """First and last tokens are sent at once. The others are merged for an interval."""
-        if not self._interval_s:
+        """First and last tokens are sent at once. The others are merged for an interval, unless
+        a whole interval has passed without a step."""
+        self._has_unsent = True
+        if self._flush_timer is None:
             self._flush()
-        elif self._flush_timer is None:
-            self._flush_timer = asyncio.get_running_loop().call_later(self._interval_s, self._flush)
-
-    @property
-    def _interval_s(self) -> float:
-        return self._settings.stream_interval_ms / 1000
 
     async def _admit_and_run(self, request: EngineRequest, parser: Sender) -> None:
         def refuse(outcome: Outcome) -> None:
@@ -97,15 +94,16 @@ class EngineService(CoreService):
             finally:
                 self._turns.discard(turn)
                 self._conversations.leave(place, turn.generated_tokens, turn.called_tool)
-                await self._core.abort(turn.sequences)
                 counts = turn.generated_tokens, generation.prompt_tokens
+                await self._core.abort(turn.take_sequences())
                 process.log_request(request.context.id, "Generated %d tokens after %d", *counts)
 
     async def _run(self, request: EngineRequest, turn: Turn, order: int) -> None:
         async def add(sequences: list[Sequence]) -> None:
             turn.admitted(await self._core.add(request.generation, sequences, order))
             self._turns.add(turn)
-            self.step_done()  # the next flush tells the Parser that the request is admitted
+            self._has_unsent = True  # the next flush tells the Parser that the request is admitted
+            self._schedule_flush()
 
         if self._remote_prefill and self._remote_prefill.pays(request.generation):
             await self._remote_prefill.start(request, turn, add)
@@ -119,9 +117,17 @@ class EngineService(CoreService):
         if self._remote_prefill:
             self._remote_prefill.note_cached(generation)
 
+    def _schedule_flush(self) -> None:
+        if self._flush_timer is None:
+            interval_s = self._settings.stream_interval_ms / 1000
+            self._flush_timer = asyncio.get_running_loop().call_later(interval_s, self._flush)
+
     def _flush(self) -> None:
         self._flush_timer = None
-        if self._turns and self._interval_s:  # keeps the interval steady, whenever the steps fall
-            self.step_done()
+        if not self._has_unsent:
+            return
+        self._has_unsent = False
+        if self._settings.stream_interval_ms:  # keeps the interval steady, whenever the steps fall
+            self._schedule_flush()
         for turn in self._turns:
             turn.flush()

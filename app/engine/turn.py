@@ -69,6 +69,13 @@ class Turn:
         unwanted, self._unwanted = self._unwanted, []
         return unwanted
 
+    def take_sequences(self) -> list[Sequence]:
+        """Ends the turn. Its sequences refer to it, and that cycle would keep the prompt and its
+        images in memory until the garbage collector's next full pass."""
+        sequences, self.sequences, self._unwanted = self.sequences, [], []
+        self._close()
+        return sequences
+
     def flush(self) -> None:
         """Sends what the sequences have gained."""
         self._announce()

@@ -19,7 +19,7 @@ class Sender:
     def __init__(self, connection: "_Outbound", stream: int, scope: asyncio.Timeout) -> None:
         self.stream = stream
         self.send = connection.send
-        self.on_choice_ended: Callable[[ChoiceEnded], None] = lambda _: None
+        self.on_choice_ended: Callable[[ChoiceEnded], None] = _ignore
         self._scope = scope
 
     def cancel_work(self) -> None:
@@ -42,9 +42,9 @@ class Outbox:
         except OSError:
             return Outcome.LOST
         scope = asyncio.timeout(None)
+        sender = Sender(connection, address.stream, scope)
         try:
             async with scope:
-                sender = Sender(connection, address.stream, scope)
                 connection.senders[address.stream] = sender
                 await work(sender)
         except ApiError as error:
@@ -55,6 +55,7 @@ class Outbox:
             return Outcome.LOST
         finally:
             connection.senders.pop(address.stream, None)
+            sender.on_choice_ended = _ignore  # the work refers to the sender, which made a cycle
         return Outcome.DONE
 
     async def _connect(self, address: Address) -> "_Outbound":
@@ -90,6 +91,10 @@ class _Outbound(Connection[ChoiceEnded]):
             if self.senders:
                 self.flush()
             asyncio.get_running_loop().call_later(HEARTBEAT_S, self._heartbeat)
+
+
+def _ignore(item: ChoiceEnded) -> None:
+    pass
 
 
 def _is_dead(task: asyncio.Task[_Outbound]) -> bool:

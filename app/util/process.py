@@ -31,5 +31,7 @@ def keeping_the_log_file() -> Iterator[None]:
 
 def prepare_replica() -> None:
     quiet_warnings()
-    # By default Python collects after 700 new objects, which one batch of steps can exceed.
-    gc.set_threshold(10_000)
+    # By default Python collects after 700 new objects, which one batch of steps can exceed. But it
+    # subtracts the objects freed, so under steady load a high threshold is hardly ever reached, and
+    # one collection then pauses the streams to walk every open request.
+    gc.set_threshold(2_000, 2, 200)

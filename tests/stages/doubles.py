@@ -11,6 +11,7 @@ import pickle
 from array import array
 from dataclasses import dataclass
 from types import SimpleNamespace
+from weakref import WeakKeyDictionary
 
 from app.engine.service import EngineService
 from app.ingress.stages import Stages
@@ -105,7 +106,7 @@ class FakeCore:
         self.started = []  # the request ids, in the order in which they left the queue
         self.on_step = lambda: None
         self._max_running = max_running
-        self._scripts, self._orders = {}, {}
+        self._scripts, self._orders = {}, WeakKeyDictionary()
         self._stepper = asyncio.create_task(self._run())
 
     @property
