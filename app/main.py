@@ -9,7 +9,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
 from app.config.settings import Settings, load_settings
-from app.config.stages import Stage, live_values, stage_version
+from app.config.stages import VLLM_STAGES, Stage, live_values, stage_version
 from app.engine.deployment import Engine, Prefill
 from app.engine.placement import engine_placement, require_gpus
 from app.ingress.deployment import MAX_OPEN_REQUESTS, Ingress
@@ -55,7 +55,7 @@ def build(args: dict[str, Any]) -> serve.Application:
 def _deployment(kind: type, settings: Settings) -> serve.Deployment:
     stage = Stage(kind.__name__)
     options: dict[str, Any]
-    if stage in (Stage.ENGINE, Stage.PREFILL):
+    if stage in VLLM_STAGES:
         options = engine_placement(settings)
         options["user_config"] = live_values(settings)
     else:

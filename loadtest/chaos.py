@@ -18,10 +18,11 @@ from typing import Any
 import psutil
 
 from app.config.document import load_config
+from app.config.stages import VLLM_STAGES
 from app.kimi.vocabulary import Vocabulary, load_vocabulary
 from loadtest import workload
 from loadtest.scripts import write_file_script
-from loadtest.servers import RUN_VLLM, Product, shipped_config
+from loadtest.servers import Product, shipped_config
 from loadtest.wire import Reply, http_request, send
 
 CORE, PREFILL_CORE = "engine core", "Prefill's engine core"
@@ -57,7 +58,7 @@ def victims(product: Product, kind: str) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(replica["pid"])
             own = [child for child in process.children() if child in cores]
-            if process.cmdline() and (own or stage not in RUN_VLLM):
+            if process.cmdline() and (own or stage not in VLLM_STAGES):
                 found.append(process if kind == stage else own[0])
     return found
 

@@ -20,11 +20,11 @@ import psutil
 import yaml
 
 from app.config.shipped import config_text
+from app.config.stages import VLLM_STAGES
 
 T = TypeVar("T")
 BIN = Path(sys.executable).parent
 START_TIMEOUT_S = 600
-RUN_VLLM = ("Engine", "Prefill")
 _FAILED = re.compile("DEPLOY_FAILED|Failed to update the deployments|Exception in Replica")
 
 
@@ -211,7 +211,8 @@ class Product(Server):
             and len(replicas)
             == sum(deployment["target_num_replicas"] for deployment in deployments)
             and all(r["state"] == "RUNNING" and _is_alive(r["pid"]) for r in replicas)
-            and len(cores) == sum(len(d["replicas"]) for d in deployments if d["name"] in RUN_VLLM)
+            and len(cores)
+            == sum(len(d["replicas"]) for d in deployments if d["name"] in VLLM_STAGES)
         )
 
     def wait_until_settled(self) -> None:

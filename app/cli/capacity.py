@@ -27,7 +27,7 @@ def layout_faults(layout: Layout, gpus_per_node: int) -> Iterator[str]:
         yield "decode_context_parallel_size must divide tensor_parallel_size"
     if layout.uses_nixl and topology.decode_context_parallel_size not in (1, tensor):
         yield "with args.prefill, decode_context_parallel_size must be 1 or tensor_parallel_size"
-    if topology.data_parallel_size > 1 and tensor < gpus_per_node and gpus_per_node % tensor:
+    if topology.is_gang and tensor < gpus_per_node and gpus_per_node % tensor:
         yield f"a gang's ranks of {tensor} GPUs do not fill nodes of {gpus_per_node}"
     if tensor > gpus_per_node:
         yield (
@@ -81,7 +81,7 @@ def replicas_per_node(layout: Layout, gpus_per_node: int) -> float:
 
 def unit_of(layout: Layout) -> str:
     """What the deployment grows by."""
-    return "gang" if layout.topology.data_parallel_size > 1 else "replica"
+    return "gang" if layout.topology.is_gang else "replica"
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ class Stage(StrEnum):
     PREFILL = "Prefill"  # only with `args.prefill`
 
 
+VLLM_STAGES = (Stage.ENGINE, Stage.PREFILL)
 _MODEL = set(ModelSettings.model_fields)
 # A running Engine or Prefill takes these through Serve's `reconfigure`, with no reload.
 LIVE_ENGINE_KEYS = set(EngineSettings.model_fields) - _MODEL
@@ -42,8 +43,7 @@ RESTART_KEYS: dict[Stage, set[str]] = {
         "replay_speed",
         "limits.schema_expansion",
     },
-    Stage.ENGINE: {*_MODEL, *ReplaySettings.model_fields},
-    Stage.PREFILL: {*_MODEL, *ReplaySettings.model_fields},
+    **{stage: {*_MODEL, *ReplaySettings.model_fields} for stage in VLLM_STAGES},
 }
 
 

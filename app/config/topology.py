@@ -31,6 +31,10 @@ class Topology:
         )
 
     @property
+    def is_gang(self) -> bool:
+        return self.data_parallel_size > 1
+
+    @property
     def gang_gpus(self) -> int:
         """The GPUs over which one copy of the experts is sharded."""
         return self.gpus * self.data_parallel_size

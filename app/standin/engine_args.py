@@ -62,7 +62,7 @@ def standin_engine_args(settings: Settings, arguments: Arguments) -> Arguments:
         }
     elif offload_bytes(arguments):
         raise ConfigError("args.engine asks for KV offload, which needs the gpu or replay worker")
-    elif settings.prefill or settings.topology.data_parallel_size > 1:
+    elif settings.prefill or settings.topology.is_gang:
         raise ConfigError("args.prefill and data_parallel_size need the gpu or replay worker")
     additional = arguments.get("additional_config", {})
     ours = additional.get(OUR_KEY, {}) | msgspec.to_builtins(options)
@@ -164,7 +164,7 @@ def _nixl_on_cpu(transfer: Arguments) -> Arguments:
 def _weightless_model(settings: Settings) -> str:
     """A model folder with only a config. Its KV cache is the one that the worker allocates."""
     size = len(load_vocabulary(settings.vocabulary_source, settings.model_family).pieces)
-    is_gang = settings.topology.data_parallel_size > 1
+    is_gang = settings.topology.is_gang
     name = f"kimi-serve-weightless-{os.getuid()}-{size}" + ("-moe" if is_gang else "")
     folder = Path(tempfile.gettempdir()) / name
     folder.mkdir(exist_ok=True)

@@ -40,7 +40,7 @@ def plain_arguments(settings: Settings) -> Arguments:
     platform, so call it before anything imports vLLM."""
     for key in settings.engine.keys() & _SET_BY_US.keys():
         raise ConfigError(f"args.engine.{key} cannot be set: {_SET_BY_US[key]}")
-    if settings.topology.data_parallel_size > 1:
+    if settings.topology.is_gang:
         for key in settings.engine.keys() & _SET_BY_THE_GANG:
             raise ConfigError(f"args.engine.{key} cannot be set: Serve places the ranks of a gang")
     arguments: Arguments = {
@@ -53,7 +53,7 @@ def plain_arguments(settings: Settings) -> Arguments:
     }
     if settings.reserved_gpus:
         arguments["distributed_executor_backend"] = "ray"
-    elif settings.topology.data_parallel_size > 1:  # in a placement group, vLLM would choose Ray
+    elif settings.topology.is_gang:  # in a placement group, vLLM would choose Ray
         arguments["distributed_executor_backend"] = "uni" if settings.topology.gpus == 1 else "mp"
     arguments |= settings.engine
     if settings.tokenizer not in (None, settings.model) and "tokenizer" not in arguments:
