@@ -26,10 +26,13 @@ from loadtest.scripts import write_file_script
 from loadtest.servers import Product, shipped_config
 from loadtest.turns import Json
 
+_DRAFTS: Json = {"engine": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}}
 # Changes to the `args` of configs/replay.yaml.
 OUR_VARIANTS: dict[str, Json] = {
     OURS: {},
     NO_GRAMMAR: {"enforce_schemas": False},
+    "ours, 3 drafts": _DRAFTS,
+    "ours, 3 drafts, no grammar": _DRAFTS | {"enforce_schemas": False},
     "ours, every step": {"stream_interval_ms": 0},
 }
 # Flags of `vllm serve`. Under `tool_choice: auto` it uses no grammar unless it is told to.
