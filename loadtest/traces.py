@@ -17,6 +17,7 @@ BUILT_IN = "built-in"
 MAX_CONTEXT_TOKENS = 262_000
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
+_Flag = bool | Annotated[int, msgspec.Meta(ge=0, le=1)]  # as an int, it also takes NumPy's 1.0
 
 
 class TraceTurn(msgspec.Struct, array_like=True):
@@ -24,7 +25,7 @@ class TraceTurn(msgspec.Struct, array_like=True):
     repeated_tokens: _Count  # the prefix that the previous turn's prompt also had
     output_tokens: _Count
     pause_s: Annotated[float, msgspec.Meta(ge=0)]  # before this turn
-    ends_in_call: bool
+    ends_in_call: _Flag
 
 
 class Trace(msgspec.Struct):

@@ -25,12 +25,20 @@ def test_a_file_with_a_bom_and_crlf_reads_like_a_clean_one(tmp_path):
     assert load_traces(str(path)) == [Trace(2000, turns)] * 2
 
 
+@pytest.mark.parametrize("turn", ["[3000.0, 0.0, 50.0, 7.5, 1.0]", "[3000, 0, 50, 7.5, true]"])
+def test_a_turn_can_be_an_array_of_floats_or_end_in_a_boolean(tmp_path, turn):
+    path = tmp_path / "traces.jsonl"
+    path.write_text(f'{{"shared": 2000, "turns": [{turn}]}}')
+    assert load_traces(str(path)) == [Trace(2000, [TraceTurn(3000, 0, 50, 7.5, True)])]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("", "has no conversations"),
         (f"{LINE}\n{LINE[:-1]}", "line 2"),
         (LINE.replace("3500", "-1"), r"line 1: .*turns\[1\]\[0\]"),
+        (LINE.replace("0, 1]", "0, 2]"), r"line 1: .*turns\[0\]\[4\]"),
         ('{"shared": 1, "turns": []}', "line 1: .*length >= 1"),
         ('{"turns": [[1, 0, 1, 0, 0]]}', "line 1: .*shared"),
     ],
