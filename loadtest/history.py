@@ -84,7 +84,7 @@ class History:
         self._write_filler(tokens)
         self._json += f'{ending}"}}'.encode()
         self._tokens += ending_tokens
-        self._after_call = turn.ends_in_call
+        self._after_call = bool(turn.ends_in_call)
         self._max_tokens = max(MIN_MAX_TOKENS, turn.output_tokens)
 
     def body(self) -> bytes:
