@@ -105,9 +105,8 @@ class CpuWorker(WorkerBase):
     ) -> ModelRunnerOutput:
         masks: dict[str, Masks] = {}
         if grammar_output is not None:
-            rows = self.vllm_config.num_speculative_tokens + 1
-            for index, request_id in enumerate(grammar_output.structured_output_request_ids):
-                masks[request_id] = grammar_output.grammar_bitmask[index * rows :][:rows]
+            ids, rows = grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask
+            masks = dict(zip(ids, rows.reshape(len(ids), -1, rows.shape[1]), strict=True))
         sampled, logprobs, prompts = [], [], {}
         for scheduled in batch:
             request, known = scheduled.request, len(scheduled.request.tokens)

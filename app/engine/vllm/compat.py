@@ -13,6 +13,11 @@ def core_process_ids(client: "AsyncMPClient") -> list[int]:
     return [process.pid for process in client.resources.engine_manager.processes]
 
 
-def replace_grammar_init(scheduler: "Scheduler", start: "Callable[[Request], None]") -> None:
+def replace_grammar_backend(
+    scheduler: "Scheduler",
+    start: "Callable[[Request], None]",
+    advance: "Callable[[Request, list[int]], bool]",
+) -> None:
     """vLLM has no public way to add a grammar backend."""
     scheduler.structured_output_manager.grammar_init = start
+    scheduler.structured_output_manager.accept_tokens = advance

@@ -84,9 +84,11 @@ class Matcher:
         self._credit_seconds = max(0.0, self._credit_seconds + steps * MASK_SECONDS_PER_STEP)
         return steps
 
-    # vLLM's StructuredOutputManager calls the next three.
+    # The next three are vLLM's interface to a grammar.
 
     def accept_tokens(self, request_id: str, tokens: Sequence[int]) -> bool:
+        if len(tokens) == 1:  # every step, unless there are drafts
+            return self._accept(tokens[0])
         return all(map(self._accept, tokens))
 
     def validate_tokens(self, tokens: Sequence[int]) -> list[int]:

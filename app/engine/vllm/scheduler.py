@@ -16,7 +16,7 @@ from vllm.v1.engine import EngineCoreEventType
 from vllm.v1.request import Request
 
 from app.engine.vllm.arguments import OUR_KEY
-from app.engine.vllm.compat import replace_grammar_init
+from app.engine.vllm.compat import replace_grammar_backend
 from app.engine.vllm.grammar import CompactGrammarOutput, LocalBitmask, detach_grammar
 from app.engine.vllm.grammar_backend import GrammarBackend
 from app.engine.vllm.matcher import Matcher, start_matcher
@@ -41,7 +41,7 @@ class KimiScheduler(ShortPrefillsFirst):
         self._masks_per_request = 1 + config.num_speculative_tokens
         max_rows = config.scheduler_config.max_num_seqs * self._masks_per_request
         self._bitmask = LocalBitmask(max_rows, self._grammar_backend.mask_bytes)
-        replace_grammar_init(self, self._start_grammar)
+        replace_grammar_backend(self, self._start_grammar, _advance_grammar)
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         threading.stack_size(THREAD_STACK_BYTES)
 
@@ -84,6 +84,12 @@ class KimiScheduler(ShortPrefillsFirst):
 
 class AsyncKimiScheduler(KimiScheduler, AsyncScheduler):
     pass
+
+
+def _advance_grammar(request: Request, tokens: list[int]) -> bool:
+    """vLLM's own first looks for the end of the reasoning, which our grammars cover too."""
+    structured = request.structured_output_request
+    return structured is None or structured.grammar.accept_tokens(request.request_id, tokens)
 
 
 def _uncount_failed_load(request: Request) -> None:
