@@ -10,7 +10,7 @@ DEFAULT_MAX_NUM_SEQS = 256
 
 
 class EngineSettings(ModelSettings):
-    stream_interval_ms: float = Field(70, ge=0, le=2_000)
+    stream_interval_ms: float = Field(65, ge=0, le=2_000)
     max_waiting_requests: int = Field(64, ge=0)
     stall_timeout_s: float = Field(330, gt=0)
     admit_by_conversation: bool = True

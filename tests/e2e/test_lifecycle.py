@@ -157,6 +157,6 @@ def test_serve_deploy_changes_settings_under_load_and_ctrl_c_then_stops_the_serv
     turns = [agent.result() for agent in agents]
     print("turns without a failure:", sum(turns))
     assert min(turns) > 0
-    # The same Engine now merges 2 s of tokens into a chunk. At 70 ms there would be 40.
+    # The same Engine now merges 2 s of tokens into a chunk. At the default there would be over 40.
     assert len(list(stream(server, 150))) < 12
     assert_stops_cleanly(server, command, signal.SIGINT)
