@@ -56,6 +56,16 @@ def tokenizer_for(family):
     return folder or missing(reason)
 
 
+def small_model_folder(*more_files):
+    """A folder with the tokenizer of `configs/local.yaml`'s model, and these files of it."""
+    try:
+        for name in ("config.json", "tokenizer.json", "tokenizer_config.json", *more_files):
+            path = fetch("HuggingFaceTB/SmolLM2-135M-Instruct", name)
+    except ConfigError as error:
+        missing(str(error))
+    return str(path.parent)
+
+
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().split("\n") if line]
 

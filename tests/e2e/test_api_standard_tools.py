@@ -5,10 +5,10 @@ import math
 
 import pytest
 import yaml
-from huggingface_hub import snapshot_download
 
 from tests.e2e.agents.sandbox import URL, installed, scratch_sandbox
 from tests.e2e.client import KEYS
+from tests.support import small_model_folder
 
 pytestmark = pytest.mark.soak
 QUESTIONS = [{"question": f"What is {n} plus {n}?", "answer": str(2 * n)} for n in range(4)]
@@ -22,8 +22,7 @@ def sandbox(server):
 
 def test_vllm_bench_serve(sandbox):
     # The tokenizer only makes up the prompts. Kimi's own needs code from its checkpoint.
-    tokenizer = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns="*.json")
-    options = f"--model kimi --max-concurrency 256 --tokenizer {tokenizer}"
+    options = f"--model kimi --max-concurrency 256 --tokenizer {small_model_folder()}"
     options += " --save-result --result-filename result.json"
     output = sandbox.run(f"OPENAI_API_KEY=$KIMI_API_KEY vllm bench serve {options}", timeout_s=600)
     result = json.loads((sandbox.project / "result.json").read_text())

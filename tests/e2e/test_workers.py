@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from loadtest.servers import shipped_config
 from tests.e2e.client import TOOLS, assert_fits, post
@@ -13,7 +12,7 @@ from tests.support import (
     call,
     calls_of,
     fold_chunks,
-    missing,
+    small_model_folder,
     sse_events,
     tokenizer_for,
     tool,
@@ -23,11 +22,8 @@ from tests.support import (
 @pytest.fixture
 def small(launcher):
     config = shipped_config("local")
-    args = config["applications"][0]["args"]
-    try:
-        args["model"] = snapshot_download(args["model"], allow_patterns=["*.json", "*.safetensors"])
-    except OSError as error:
-        missing(f"{args['model']} could not be fetched from the hub: {error}")
+    folder = small_model_folder("generation_config.json", "model.safetensors")
+    config["applications"][0]["args"]["model"] = folder
     return launcher.shared("local", config, {"HF_HUB_OFFLINE": "1"})
 
 
