@@ -1,6 +1,7 @@
 """Real Ray Serve and real vLLM. Ray's ports are fixed, so one server runs at a time."""
 
 import contextlib
+import signal
 
 import pytest
 
@@ -38,6 +39,8 @@ class Launcher:
 
 @pytest.fixture(scope="session")
 def launcher():
+    # A shell's background job ignores SIGINT. The servers would inherit that, and ignore Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with contextlib.closing(Launcher()) as launcher:
         yield launcher
 
