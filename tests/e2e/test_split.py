@@ -6,13 +6,14 @@ import json
 import re
 import socket
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
 
 from loadtest import workload
-from loadtest.chaos import CORE, PREFILL_CORE, chaos, doubled_config, victims
+from loadtest.chaos import CORE, DISTINCT_REQUESTS, PREFILL_CORE, chaos, doubled_config, victims
 from loadtest.servers import shipped_config, wait_for
 from loadtest.wire import http_request
 from tests.e2e.client import TOOLS, post, scripted, total
@@ -143,4 +144,12 @@ def test_the_chaos_run_loses_nothing(launcher):
     counts = asyncio.run(chaos(server, vocabulary, 50, kills=5, seed=1, config="replay-split"))
     print(counts)
     assert (counts["lost"], counts["changed"]) == (0, 0)
-    assert counts["remote_prefills"] > counts["fallbacks"]
+    assert counts["remote_prefills"] > DISTINCT_REQUESTS, "the first ones precede the load"
+
+    # The number of fallbacks follows how long a replica takes to restart, but they must end.
+    def is_transferred(seed):
+        prompt, _, fetched = ask(server, request((seed, 2_000), cache_salt=uuid.uuid4().hex))
+        return fetched == [prompt]
+
+    server.wait_until_settled()
+    wait_for(lambda: all(map(is_transferred, range(16))), 60, "16 transfers in a row")
