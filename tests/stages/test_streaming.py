@@ -53,5 +53,6 @@ async def test_a_finished_requests_prompt_is_freed_without_the_garbage_collector
     await call.task
     for _ in range(3):
         await cluster.send(cluster.answer()).task
-    await until(lambda: not any(each.calls for each in (cluster.engines[0], cluster.parsers[0])))
-    assert prompts_in_memory() <= before + 1  # the double's loop keeps its last sequence
+    # The calls' done callbacks hold a prompt for a few more iterations of the event loop, and the
+    # double's loop keeps its last sequence. A reference cycle would never let go.
+    await until(lambda: prompts_in_memory() <= before + 1)
