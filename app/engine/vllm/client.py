@@ -22,8 +22,9 @@ from vllm.v1.metrics.stats import RequestStateStats
 
 from app.config.settings import Settings
 from app.engine.core import SchedulerLoad, Sequence
+from app.engine.vllm.block_hashes import BlockHasher
 from app.engine.vllm.cache_size import cache_size
-from app.engine.vllm.compat import core_process_ids
+from app.engine.vllm.compat import core_process_ids, prefix_hash_config
 from app.engine.vllm.inputs import Inputs
 from app.engine.vllm.statistics import Statistics
 from app.protocol import stream
@@ -80,6 +81,8 @@ class Client:
             context_length=self._config.model_config.max_model_len,
             cache_tokens=cache_size(self._config).tokens,
         )
+        hash_config = await prefix_hash_config(self._core)
+        self._hasher = BlockHasher(hash_config) if hash_config else None
         self._statistics = Statistics(self._config)
         self._last_heard = time.monotonic()
         self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._watch())]
@@ -93,7 +96,10 @@ class Client:
         async with self._inputs.image_lock if generation.images else contextlib.nullcontext():
             for sequence in sequences:
                 request = await self._inputs.request(sequence, generation, order)
-                length = len(request.prompt_token_ids)
+                ids = request.prompt_token_ids
+                if self._hasher and not generation.images:
+                    request.block_hashes = await self._hasher.hashes(ids, generation.salt)
+                length = len(ids)
                 prompt_tokens = length - len(sequence.choice.generated)
                 self._running[sequence.id] = Running(
                     sequence,

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import msgspec
+from vllm.v1.engine import PrefixHashConfig
+
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.core_client import AsyncMPClient
@@ -11,6 +14,12 @@ if TYPE_CHECKING:
 
 def core_process_ids(client: "AsyncMPClient") -> list[int]:
     return [process.pid for process in client.resources.engine_manager.processes]
+
+
+async def prefix_hash_config(client: "AsyncMPClient") -> PrefixHashConfig | None:
+    """None without prefix caching. The core sends it at start-up, but this client drops it."""
+    config = await client.call_utility_async("__getattribute__", "prefix_hash_config")
+    return msgspec.convert(config, PrefixHashConfig | None, from_attributes=True)
 
 
 def replace_grammar_backend(
