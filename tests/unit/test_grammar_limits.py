@@ -142,3 +142,25 @@ def test_a_rejected_draft_leaves_no_stale_mask():
     assert in_mask(grammar.draft_masks(kimi.ids('a": "x'))[-1], closing)
     assert grammar.accept_tokens("", kimi.ids('b": "x'))
     assert not in_mask(grammar.mask(), closing)
+
+
+def test_masks_inside_escapes_follow_each_strings_own_rules():
+    """A second parser computes those masks, and catches up only when it is needed."""
+    kimi, short = pipeline("k2.5"), {"type": "string", "maxLength": 2}
+    digits = {"type": "string", "pattern": r"^[\d\t]*$"}
+    request = {"tools": [tool("f", {"a": {"type": "string"}, "b": digits, "c": short}, ["a"])]}
+    ids = kimi.turn_ids("f", "{}")
+    grammar = matcher(
+        "k2.5", request, ids[: ids.index(kimi.ids("<|tool_call_argument_begin|>")[0]) + 1]
+    )
+    (backslash,), (n,), (t,), (nice,) = map(kimi.ids, ("\\", "n", "t", "nice"))
+
+    def allowed_after_a_backslash(text):
+        assert grammar.accept_tokens("", [*kimi.ids(text), backslash])
+        grammar.draft_masks([t, backslash, t])
+        return [token for token in (n, t, nice) if in_mask(grammar.mask(), token)]
+
+    assert allowed_after_a_backslash('{"a": "x') == [n, t, nice]
+    assert allowed_after_a_backslash("n and more") == [n, t, nice]
+    assert allowed_after_a_backslash('n", "b": "12') == [t]
+    assert allowed_after_a_backslash('t", "c": "x') == [n, t]

@@ -61,6 +61,7 @@ class GrammarBackend:
         self.everything = b"\xff" * self.mask_bytes
         pieces = (vocabulary.pieces + [None] * size)[:size]
         self.is_ordinary = [piece is not None for piece in pieces]
+        self.ends_in_backslash = {i for i, p in enumerate(pieces) if p and p.endswith(b"\\")}
         self._ordinary_mask = np.packbits(self.is_ordinary, bitorder="little")
         tokens = TokenizerWrapper(TokenTable(pieces, stop_ids[0]))
         self._tokenizer = LLTokenizer(tokens, eos_token=stop_ids, slices=_SLICES)

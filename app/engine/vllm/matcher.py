@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from itertools import takewhile
 from time import perf_counter
 
+from llguidance import LLMatcher
+
 from app.engine.vllm.grammar_backend import Allowed, Compiled, GrammarBackend
 from app.kimi.grammar.spec import GrammarSpec
 
@@ -47,7 +49,9 @@ class Matcher:
     ) -> None:
         self._backend, self._compiled = backend, compiled
         self._parser = compiled.matcher.deep_copy()
-        self._parsed = 0  # tokens that the parser has consumed
+        self._parsed: list[int] = []  # the tokens that the parser has consumed
+        self._escape_parser: LLMatcher | None = None
+        self._escape_parsed = 0  # how many of them that one has consumed
         self._free_token: int | None = None  # set while the request is inside free text
         self._reasoning_left = math.inf if thinking_budget is None else thinking_budget
         self._ended = self._failed = False
@@ -59,7 +63,9 @@ class Matcher:
 
     def mask(self) -> bytes:
         if self._mask is None:
-            self._mask = self._compute_mask()
+            in_escape = self._parsed and self._parsed[-1] in self._backend.ends_in_backslash
+            parser = self._parser_for_escapes() if in_escape else self._parser
+            self._mask = self._compute_mask(parser)
         return self._mask
 
     def draft_masks(self, drafts: Sequence[int]) -> list[bytes]:
@@ -70,7 +76,9 @@ class Matcher:
             for token in drafts:
                 if token < 0 or not self._accept(token):
                     break
-                masks.append(self.mask())
+                if self._mask is None:
+                    self._mask = self._compute_mask(self._parser)
+                masks.append(self._mask)
         return masks + [self._backend.everything] * (len(drafts) + 1 - len(masks))
 
     def steps_to_sit_out(self) -> int:
@@ -107,13 +115,13 @@ class Matcher:
             return True
         if token in backend.stop_ids:
             self._ended, self._mask = self._parser.is_accepting(), None
-            return self._ended or self._check_for_failure()
+            return self._ended or self._check_for_failure(self._parser)
         if self._parse(token):
             self._free_token = None
             return True
         if backend.is_ordinary[token] and self._enter_free_text():
             return self._accept(token)
-        return self._check_for_failure()
+        return self._check_for_failure(self._parser)
 
     def _enter_free_text(self) -> bool:
         if self._parse(self._backend.text_token):
@@ -125,7 +133,7 @@ class Matcher:
     def _parse(self, token: int) -> bool:
         if not self._parser.try_consume_tokens([token]):
             return False
-        self._parsed += 1
+        self._parsed.append(token)
         self._mask = None
         return True
 
@@ -137,16 +145,27 @@ class Matcher:
             self._mask = None
         return True
 
-    def _compute_mask(self) -> bytes:
+    def _parser_for_escapes(self) -> LLMatcher:
+        """llguidance remembers only its last mask, which inside a string serves token after token.
+        A token that ends in the backslash of an escape would cost two new masks, on every line of
+        code. So a second parser computes the masks there. It is never rolled back."""
+        if self._escape_parser is None:
+            self._escape_parser = self._parser.deep_copy()
+        else:
+            self._escape_parser.consume_tokens(self._parsed[self._escape_parsed :])
+        self._escape_parsed = len(self._parsed)
+        return self._escape_parser
+
+    def _compute_mask(self, parser: LLMatcher) -> bytes:
         backend = self._backend
         if self._ended or self._failed:
             return backend.everything
         started, previous = perf_counter(), self._allowed
-        self._allowed = allowed = backend.allowed(self._parser, previous)
+        self._allowed = allowed = backend.allowed(parser, previous)
         elapsed = perf_counter() - started
         self._credit_seconds -= elapsed
         self._compiled.mask_seconds += elapsed
-        if allowed is not previous and self._check_for_failure():
+        if allowed is not previous and self._check_for_failure(parser):
             return backend.everything
         free_token = self._free_token or allowed.free_token
         if free_token is None or (
@@ -155,10 +174,10 @@ class Matcher:
             return allowed.mask
         return backend.with_free_text(allowed.mask)
 
-    def _check_for_failure(self) -> bool:
+    def _check_for_failure(self, parser: LLMatcher) -> bool:
         """Past one of its limits, llguidance allows only the end of the turn. It is better to let
         the model finish unconstrained: the Parser still checks the call."""
-        if self._parser.is_error() and not self._failed:
+        if parser.is_error() and not self._failed:
             logger.warning("A grammar passed a limit of llguidance; its turn goes on unconstrained")
             self._failed, self._free_token, self._mask = True, None, None
             self._compiled.mask_seconds = math.inf
@@ -167,14 +186,14 @@ class Matcher:
     @contextmanager
     def _looking_ahead(self) -> Iterator[None]:
         before = self._free_token, self._reasoning_left, self._ended, self._mask
-        parsed, computing = self._parsed, self._compiled.mask_seconds
+        parsed, computing = len(self._parsed), self._compiled.mask_seconds
         yield
         if self._failed:
             return
         self._free_token, self._reasoning_left, self._ended, self._mask = before
-        if self._parsed > parsed:
-            self._parser.rollback(self._parsed - parsed)
-            self._parsed = parsed
+        if len(self._parsed) > parsed:
+            self._parser.rollback(len(self._parsed) - parsed)
+            del self._parsed[parsed:]
             if self._compiled.mask_seconds != computing:
                 # llguidance keeps its last mask under a key that a rollback makes ambiguous.
-                self._mask = self._compute_mask()
+                self._mask = self._compute_mask(self._parser)
