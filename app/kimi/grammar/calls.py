@@ -16,7 +16,7 @@ class Syntax:
     def __init__(self, rules: Rules, format: Format, control_ids: Mapping[str, int]) -> None:
         self._rules, self._format, self._control_ids = rules, format, control_ids
         # The whitespace that may stand beside a marker.
-        self.padding: Symbols = [] if format.brackets else [r"/[ \n]{1,2}/?"]
+        self.padding: Symbols = [] if format.brackets else [rules.terminal(r"/[ \n]{1,2}/") + "?"]
 
     def marker(self, marker: str, *attributes: str) -> Symbols:
         token, tag = self._format.split(marker)

@@ -100,10 +100,11 @@ class Members:
 
         def any_member() -> Iterator[Symbols]:
             yield from tracked(range(required))
-            optional = self._rules.rule((self, "optional", first), optional_member, parametric=True)
             if self._max_optional is None and not self._min_optional:
-                yield [optional.given("_")]
+                yield from optional_member()
             else:
+                key = (self, "optional", first)
+                optional = self._rules.rule(key, optional_member, parametric=True)
                 # Always a condition: without one, llguidance would drop a lone increment.
                 room = 2**10 if self._max_optional is None else self._max_optional
                 counted = optional.given(f"incr({_OPTIONAL_COUNT})")

@@ -29,6 +29,8 @@ class Values:
 
     def value(self, node: Node) -> Ref:
         branches = self.schema.branches(node)
+        if len(branches) == 1:
+            return self.branch(branches[0])
         key = "any" if branches is ANYTHING else tuple(branches)
         return self.rules.rule((self._one_line, key), lambda: ([self.branch(b)] for b in branches))
 
