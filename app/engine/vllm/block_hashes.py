@@ -50,7 +50,7 @@ class BlockHasher:
     def _hash_chunk(self, tokens: list[int], parent: bytes, salt: str) -> list[bytes]:
         """The salt goes into the first block's hash. With a draft model, each hash also covers
         the tokens just after its block."""
-        hashes = []
+        hashes: list[bytes] = []
         for end in range(self._block, len(tokens) - self._lookahead + 1, self._block):
             extra_keys: tuple[object, ...] | None = None
             if salt and not hashes:
