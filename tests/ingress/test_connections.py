@@ -116,7 +116,7 @@ async def test_a_body_that_expands_past_the_limit_is_never_expanded_whole(encodi
     ("encoding", "body", "status", "cause"),
     [
         ("gzip", b"{}", 400, "not valid gzip"),
-        ("gzip", gzip.compress(b"{}")[:-6], 400, "not valid gzip"),
+        ("gzip", gzip.compress(b"{}", mtime=0)[:-6], 400, "not valid gzip"),
         ("zstd", b'{"not": "zstd"}', 400, "not valid zstd"),
         ("br", b"{}", 415, "use gzip or zstd"),
     ],
