@@ -78,7 +78,7 @@ class Inbox(Generic[Received]):
         loop = asyncio.get_running_loop()
         self._server = await loop.create_server(lambda: _Inbound(self), host, 0)
         self._host, self._port = host, self._server.sockets[0].getsockname()[1]
-        self._watcher = asyncio.create_task(self._end_silent_streams())
+        self._watcher = asyncio.create_task(self._watch())
 
     @contextlib.contextmanager
     def open(self, on_item: OnItem[Received]) -> Iterator[Stream[Received]]:
@@ -90,13 +90,17 @@ class Inbox(Generic[Received]):
         finally:
             del self.streams[number]
 
-    async def _end_silent_streams(self) -> None:
+    async def _watch(self) -> None:
+        """A loop over the streams here would keep the last one, and its prompt, while it sleeps."""
         while True:
             await asyncio.sleep(_CHECK_PERIOD_S)
-            oldest_allowed = time.monotonic() - SILENCE_S
-            for stream in self.streams.values():
-                if stream.connection and stream.connection.last_heard < oldest_allowed:
-                    stream.end(Outcome.LOST)
+            self._end_silent_streams()
+
+    def _end_silent_streams(self) -> None:
+        oldest_allowed = time.monotonic() - SILENCE_S
+        for stream in self.streams.values():
+            if stream.connection and stream.connection.last_heard < oldest_allowed:
+                stream.end(Outcome.LOST)
 
 
 class _Inbound(Connection[Received]):

@@ -6,6 +6,7 @@ import gc
 import pytest
 
 from app.protocol.messages import Generation
+from app.transport import inbox
 from tests.stages.doubles import Cluster, until
 
 
@@ -45,7 +46,10 @@ def prompts_in_memory():
     return sum(type(each) is Generation for each in gc.get_objects())
 
 
-async def test_a_finished_requests_prompt_is_freed_without_the_garbage_collector(no_collector):
+async def test_a_finished_requests_prompt_is_freed_without_the_garbage_collector(
+    no_collector, monkeypatch
+):
+    monkeypatch.setattr(inbox, "_CHECK_PERIOD_S", 0.005)  # so that it visits the open streams
     cluster, before = await Cluster.start(), prompts_in_memory()
     call = cluster.send(cluster.answer(words=200))
     await until(lambda: call.progress.usage.completion)
