@@ -42,6 +42,7 @@ class VllmReplica:
         if member:
             gang.joined(member)
         process.prepare_replica()
+        process.collect_garbage_in_short_pauses()
         logger.info(
             "The model is ready, with %d tokens of KV cache.", self._client.info.cache_tokens
         )

@@ -34,6 +34,7 @@ class Ingress:
         self, settings: Settings, renderer: DeploymentHandle, parser: DeploymentHandle
     ) -> None:
         process.prepare_replica()
+        process.collect_garbage_in_short_pauses()
         tracing.start_exporter()
         stages = Stages(settings, ServeDeployment(renderer), ServeDeployment(parser))
         self._application = application = Application(settings, stages)

@@ -14,3 +14,4 @@ class Parser(ParserService):
         await self.listen(node_address())
         tracing.start_exporter()
         process.prepare_replica()
+        process.collect_garbage_in_short_pauses()
