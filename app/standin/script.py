@@ -76,7 +76,7 @@ class Player:
 
     def next_token(self, script: Script, mask: NDArray[np.int32] | None) -> int:
         (token,) = script.upcoming(1) or [self.stop]
-        if mask is not None and not mask[token >> 5] >> (token & 31) & 1:
+        if mask is not None and not mask.item(token >> 5) >> (token & 31) & 1:
             token = self._way_out(allowed_tokens(mask), Random(script.written))
         script.advance(token)
         return token

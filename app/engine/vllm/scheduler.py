@@ -8,12 +8,14 @@ import multiprocessing
 import os
 import signal
 import threading
+from concurrent.futures import Future
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.engine import EngineCoreEventType
 from vllm.v1.request import Request
+from vllm.v1.structured_output.request import StructuredOutputRequest
 
 from app.engine.vllm.arguments import OUR_KEY
 from app.engine.vllm.compat import replace_grammar_backend
@@ -26,6 +28,12 @@ from app.kimi.vocabulary import load_vocabulary
 
 # llguidance compiles by recursion. The Renderer has compiled each grammar on a smaller stack.
 THREAD_STACK_BYTES = 64 << 20
+
+
+class _StructuredOutput(StructuredOutputRequest):
+    """In vLLM's class, `grammar` is a property that polls a future. It is read for every token."""
+
+    grammar: Matcher | BaseException | None = None
 
 
 class KimiScheduler(ShortPrefillsFirst):
@@ -51,12 +59,17 @@ class KimiScheduler(ShortPrefillsFirst):
         return super().schedule(*args, **kwargs)
 
     def _start_grammar(self, request: Request) -> None:
-        """Runs on the core's input thread. vLLM holds the request until the future is done."""
-        structured = request.structured_output_request
+        """Runs on the core's input thread. vLLM holds the request until `grammar` is set."""
+        structured = _StructuredOutput(request.structured_output_request.params)
+        request.structured_output_request = structured
+
+        def set_grammar(matcher: Future[Matcher]) -> None:
+            structured.grammar = matcher.exception() or matcher.result()
+
         matcher = start_matcher(self._grammar_backend, *detach_grammar(structured.params))
         if not matcher.done():  # the Engine reports the time between two QUEUED as the grammar's
             matcher.add_done_callback(lambda _: request.record_event(EngineCoreEventType.QUEUED))
-        structured.grammar = matcher
+        matcher.add_done_callback(set_grammar)
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
         """As vLLM's, which fills a row of a tensor for each request at each step."""
