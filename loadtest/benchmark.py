@@ -1,6 +1,9 @@
-"""Starts this product, `vllm serve` and its Rust front end in turn, and prints what each costs.
+"""Measures this product, `vllm serve` and its Rust front end, and prints what each costs.
 
 python -m loadtest.benchmark --checkpoint moonshotai/Kimi-K2.5
+
+On a shared host, the same work takes up to twice the CPU time from one minute to another. So the
+servers that a target compares take turns, for several rounds.
 """
 
 import argparse
@@ -17,93 +20,92 @@ from app.kimi.families import FAMILIES
 from app.kimi.vocabulary import Vocabulary, load_vocabulary
 from loadtest import measure
 from loadtest.apis import Api
-from loadtest.benchmark_report import NO_GRAMMAR, OURS, RUST, VLLM, VLLM_GRAMMAR, Results, report
+from loadtest.benchmark_report import OURS, RUST, VLLM, VLLM_GRAMMAR, report
 from loadtest.grammar_cost import grammar_cost
+from loadtest.lineup import OUR_VARIANTS, PEERS, Lineup, lineups
 from loadtest.neighbours import neighbours
 from loadtest.parser_cost import parser_cost
-from loadtest.peers import Peer, add_checkpoint_option, text_model_folder
+from loadtest.peers import add_checkpoint_option, text_model_folder
+from loadtest.rounds import Results, add_round
 from loadtest.scripts import write_file_script
-from loadtest.servers import Product, shipped_config
 from loadtest.turns import Json
 
-_DRAFTS: Json = {"engine": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}}
-# Changes to the `args` of configs/replay.yaml.
-OUR_VARIANTS: dict[str, Json] = {
-    OURS: {},
-    NO_GRAMMAR: {"enforce_schemas": False},
-    "ours, 3 drafts": _DRAFTS,
-    "ours, 3 drafts, no grammar": _DRAFTS | {"enforce_schemas": False},
-    "ours, every step": {"stream_interval_ms": 0},
-}
-# Flags of `vllm serve`. Under `tool_choice: auto` it uses no grammar unless it is told to.
-PEERS: dict[str, Json] = {
-    VLLM: {},
-    VLLM_GRAMMAR: {"tool_strict_level": "parameter"},
-    "vllm serve, interval 3": {"stream_interval": 3},
-    RUST: {},
-    "rust, interval 3": {"stream_interval": 3},
-}
 ALIASES = {"ours, with the grammar": OURS}
 PARSER, GRAMMAR = "parser", "grammar"
-
+SERVERS = [*OUR_VARIANTS, *PEERS]
 
 Workload = Callable[[measure.ScriptedServer], Coroutine[None, None, Json]]
 
 
-def _workloads(server: str, vocabulary: Vocabulary) -> dict[str, Workload]:
-    workloads: dict[str, Workload] = {"streams": measure.streams}
-    if server in (OURS, VLLM, RUST):
-        workloads |= {"first token": measure.first_token, "long history": measure.long_history}
-    if server == OURS:
-        for api in (Api.MESSAGES, Api.RESPONSES):
-            workloads[api.value] = partial(measure.streams, api=api)
-            workloads[f"long history, {api}"] = partial(measure.long_history, api=api)
-    if server in (OURS, VLLM_GRAMMAR):
-        workloads["first use"] = measure.first_use
-    if server == OURS:
-        workloads["neighbours"] = lambda subject: neighbours(subject.server.port, vocabulary)
-    return workloads
+def _workloads(round_: int, vocabulary: Vocabulary) -> Iterator[tuple[str, Workload, list[str]]]:
+    """One round's workloads, each with its title and the servers that get it."""
+    streams = partial(measure.streams, seed=round_)
+    long_history = partial(measure.long_history, seed=round_)
+    other_apis = Api.MESSAGES, Api.RESPONSES
+    yield "streams", streams, SERVERS
+    for api in other_apis:
+        yield api.value, partial(streams, api=api), [OURS]
+    # `vllm serve` takes minutes for it, and no target needs that figure.
+    yield "long history", long_history, [OURS, RUST] if round_ else [OURS, RUST, VLLM]
+    for api in other_apis:
+        yield f"long history, {api}", partial(long_history, api=api), [OURS]
+    yield "first use", partial(measure.first_use, seed=round_), [OURS, VLLM_GRAMMAR]
+    if not round_:
+        yield "first token", measure.first_token, [OURS, RUST, VLLM]
+        yield "neighbours", lambda subject: neighbours(subject.server.port, vocabulary), [OURS]
 
 
-def _measure(name: str, model: Path) -> Iterator[Json]:
-    """Yields the results of one workload at a time."""
-    if name in (PARSER, GRAMMAR):
-        print(f"Measuring the {name}", file=sys.stderr)
-        yield parser_cost(model) if name == PARSER else grammar_cost(str(model))
-        return
+def _take_turns(names: list[str], model: Path, rounds: int) -> Iterator[tuple[str, str, Json]]:
+    """Yields a server's name, a workload's title and its figures, one turn at a time."""
     vocabulary = load_vocabulary(str(model), FAMILIES["k2.5"])
     script = write_file_script(vocabulary, thinking_tokens=200, file_tokens=270)
-    config = shipped_config("replay", tokenizer=str(model), **OUR_VARIANTS.get(name, {}))
-    with Product() if name in OUR_VARIANTS else Peer(rust=name.startswith(RUST)) as server:
-        if isinstance(server, Peer):
-            server.play(script)
-            server.start(config, model, **PEERS[name])
-        else:
-            server.start(config)
-        subject = measure.ScriptedServer(server, script, script_in_request=name in OUR_VARIANTS)
-        for title, workload in _workloads(name, vocabulary).items():
-            print(f"{time.strftime('%X')} Measuring {name}: {title}", file=sys.stderr)
-            yield {title: asyncio.run(workload(subject))}
+    with Lineup(model, script) as lineup:
+        lineup.start(names)
+        for round_ in range(rounds):
+            for title, workload, servers in _workloads(round_, vocabulary):
+                for name in filter(servers.__contains__, names):
+                    subject = lineup.server(name)
+                    _say(f"{name}: {title}, round {round_ + 1} of {rounds}")
+                    yield name, title, asyncio.run(workload(subject))
+
+
+def _measure(names: list[str], model: Path, rounds: int) -> Iterator[Results]:
+    """Yields the results so far, after each measurement."""
+    results: Results = {}
+    for group in lineups([name for name in names if name in SERVERS]):
+        for name, title, figures in _take_turns(group, model, rounds if len(group) > 1 else 1):
+            add_round(results.setdefault(name, {}), title, figures)
+            yield results
+    for name in filter(names.__contains__, (PARSER, GRAMMAR)):
+        _say(f"the {name}")
+        results[name] = parser_cost(model) if name == PARSER else grammar_cost(str(model))
+        yield results
+
+
+def _say(what: str) -> None:
+    print(f"{time.strftime('%X')} Measuring {what}", file=sys.stderr)
 
 
 def main() -> None:
-    names = [*OUR_VARIANTS, *PEERS, PARSER, GRAMMAR]
+    everything = [*SERVERS, PARSER, GRAMMAR]
     parser = argparse.ArgumentParser(description=__doc__)
     add_checkpoint_option(parser)
     parser.add_argument(
-        "--only", action="append", choices=[*names, *ALIASES], help="may be repeated"
+        "--only", action="append", choices=[*everything, *ALIASES], help="may be repeated"
     )
+    parser.add_argument("--rounds", type=int, default=3, help="for the servers that take turns")
     parser.add_argument("--json", type=Path, help="also write every figure here, by process")
     options = parser.parse_args()
-    results: Results = {}
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    asked = {name: ALIASES.get(name, name) for name in options.only or everything}
     with tempfile.TemporaryDirectory() as folder:
         model = text_model_folder(options.checkpoint, Path(folder))
-        for name in options.only or names:
-            for figures in _measure(ALIASES.get(name, name), model):
-                results.setdefault(name, {}).update(figures)
-                if options.json:
-                    options.json.write_text(json.dumps(results, indent=1))
-    report({ALIASES.get(name, name): figures for name, figures in results.items()})
+        for results in _measure(list(asked.values()), model, options.rounds):
+            if options.json:
+                saved = {given: results[name] for given, name in asked.items() if name in results}
+                options.json.write_text(json.dumps(saved, indent=1))
+    report({name: results[name] for name in asked.values()})
 
 
 if __name__ == "__main__":

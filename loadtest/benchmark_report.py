@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from loadtest.measure import FIRST_USE_TIMEOUT_S, STREAMS
+from loadtest.rounds import Results, Row, ratio
 from loadtest.tables import Limit, Target, print_table, print_targets
 from loadtest.turns import Json
 
-Results = dict[str, Json]  # by server, then by workload
 OURS, NO_GRAMMAR = "ours", "ours, no grammar"
 VLLM, VLLM_GRAMMAR, RUST = "vllm serve", "vllm serve, with its grammar", "rust"
 _STREAM_WORKLOADS = {"streams": "", "messages": ", /v1/messages", "responses": ", /v1/responses"}
@@ -18,16 +18,16 @@ _LONG_WORKLOADS = {
 
 
 def report(results: Results) -> None:
-    def rows_of(workloads: dict[str, str]) -> list[tuple[str, Json]]:
+    def rows_of(workloads: dict[str, str]) -> list[tuple[str, Row, Json]]:
         return [
-            (server + suffix, figures[workload])
+            (server + suffix, (server, workload), figures[workload])
             for server, figures in results.items()
             for workload, suffix in workloads.items()
             if workload in figures
         ]
 
-    def relative(figures: Json, key: str, peer: str, workload: str) -> float | str:
-        return figures[key] / results[peer][workload][key] if peer in results else ""
+    def relative(row: Row, figure: str, peer: str, workload: str) -> float | str:
+        return ratio(results, figure, row, (peer, workload)) if peer in results else ""
 
     stream_columns = {
         "events": "Events per token",
@@ -38,29 +38,29 @@ def report(results: Results) -> None:
     print_table(
         [f"{STREAMS} streams", "µs per token", "Relative to vllm serve", *stream_columns.values()],
         (
-            [name, r["cpu"], relative(r, "cpu", VLLM, "streams"), *map(r.get, stream_columns)]
-            for name, r in rows_of(_STREAM_WORKLOADS)
+            [name, r["cpu"], relative(row, "cpu", VLLM, "streams"), *map(r.get, stream_columns)]
+            for name, row, r in rows_of(_STREAM_WORKLOADS)
         ),
     )
     print_table(
         ["Follow-up turns of 64,000 tokens", "CPU per request, ms", "Relative to rust"],
         (
-            [name, r["cpu"], relative(r, "cpu", RUST, "long history")]
-            for name, r in rows_of(_LONG_WORKLOADS)
+            [name, r["cpu"], relative(row, "cpu", RUST, "long history")]
+            for name, row, r in rows_of(_LONG_WORKLOADS)
         ),
     )
     print_table(
         ["Time to first token, idle server", "ms", "Relative to vllm serve"],
         (
-            [name, r["ms"], relative(r, "ms", VLLM, "first token")]
-            for name, r in rows_of({"first token": ""})
+            [name, r["ms"], relative(row, "ms", VLLM, "first token")]
+            for name, row, r in rows_of({"first token": ""})
         ),
     )
     print_table(
         ["First use of new tools", "128 tools, s", "1,000 tools, s"],
         (
             [name, *(s if s < FIRST_USE_TIMEOUT_S else f"over {s:g}" for s in r.values())]
-            for name, r in rows_of({"first use": ""})
+            for name, _, r in rows_of({"first use": ""})
         ),
     )
     print_table(
@@ -86,19 +86,18 @@ def targets(results: Results) -> Iterator[Target]:
     if OURS not in results:
         return
     ours = results[OURS]
-    streams = ours["streams"]
+    streams, plain = (OURS, "streams"), (NO_GRAMMAR, "streams")
     if NO_GRAMMAR in results:
-        plain = results[NO_GRAMMAR]["streams"]
-        added = streams["engine_cpu"] / plain["engine_cpu"] - 1
+        added = ratio(results, "engine_cpu", streams, plain) - 1
         yield Target("CPU that the grammar adds to the engine core's", added, Limit.MAX, 0.4)
-        rate = streams["tokens_per_s"] / plain["tokens_per_s"]
+        rate = ratio(results, "tokens_per_s", streams, plain)
         yield Target("token rate, relative to no grammar", rate, Limit.MIN, 0.9)
     if VLLM in results:
-        cpu = streams["cpu"] / results[VLLM]["streams"]["cpu"]
+        cpu = ratio(results, "cpu", streams, (VLLM, "streams"))
         yield Target("CPU per token, relative to vllm serve", cpu, Limit.MAX, 0.25)
-    yield Target("p99 gap between events, ms", streams["gap_p99_ms"], Limit.MAX, 100)
+    yield Target("p99 gap between events, ms", ours["streams"]["gap_p99_ms"], Limit.MAX, 100)
     for workload, suffix in _LONG_WORKLOADS.items() if RUST in results else ():
-        cpu = ours[workload]["cpu"] / results[RUST]["long history"]["cpu"]
+        cpu = ratio(results, "cpu", (OURS, workload), (RUST, "long history"))
         yield Target(f"CPU per follow-up turn{suffix}, relative to rust", cpu, Limit.MAX, 1.3)
     yield Target("first use of 128 tools, s", ours["first use"]["128"], Limit.MAX, 0.3)
     yield Target("first use of 1,000 tools, s", ours["first use"]["1000"], Limit.MAX, 3)

@@ -1,4 +1,7 @@
-"""The benchmark's workloads, and the CPU that a server spends on each."""
+"""The benchmark's workloads, and the CPU that a server spends on each.
+
+A workload's `seed` makes its requests new to a server that has run it before.
+"""
 
 import asyncio
 import itertools
@@ -79,10 +82,10 @@ def _cpu_figures(used: CpuTime, divisor: float) -> Json:
     }
 
 
-async def streams(subject: ScriptedServer, api: Api = Api.CHAT) -> Json:
+async def streams(subject: ScriptedServer, api: Api = Api.CHAT, seed: int = 0) -> Json:
     """CPU in microseconds per token. The streams all start at once."""
     script = subject.script
-    conversations = [workload.Conversation(Random(f"{api}{seed}")) for seed in range(STREAMS)]
+    conversations = [workload.Conversation(Random(f"{api} {seed} {n}")) for n in range(STREAMS)]
     users = await subject.follow_ups(conversations, api, turns=TURNS_PER_STREAM, max_tokens=2_000)
     replies, used = await subject.run(users)
     for reply in replies:
@@ -100,16 +103,22 @@ async def streams(subject: ScriptedServer, api: Api = Api.CHAT) -> Json:
     }
 
 
-async def long_history(subject: ScriptedServer, api: Api = Api.CHAT) -> Json:
-    """CPU in milliseconds per request."""
+async def long_follow_ups(
+    subject: ScriptedServer, api: Api = Api.CHAT, seed: int = 0
+) -> tuple[list[Reply], CpuTime]:
     start_tokens = LONG_TOKENS - LONG_TURNS * workload.Conversation.TURN_TOKENS // 2
     conversations = []
-    for seed in range(LONG_USERS):
+    for user in range(LONG_USERS):
         # The APIs share these histories, so that all fit in the KV cache, but not the new turns.
-        conversations.append(workload.Conversation(rng := Random(f"long {seed}"), start_tokens))
-        rng.seed(f"{api} {seed}")
+        conversations.append(workload.Conversation(rng := Random(f"long {user}"), start_tokens))
+        rng.seed(f"{api} {seed} {user}")
     users = await subject.follow_ups(conversations, api, turns=LONG_TURNS, max_tokens=16)
-    replies, used = await subject.run(users, ramp_s=0.3)
+    return await subject.run(users, ramp_s=0.3)
+
+
+async def long_history(subject: ScriptedServer, api: Api = Api.CHAT, seed: int = 0) -> Json:
+    """CPU in milliseconds per request."""
+    replies, used = await long_follow_ups(subject, api, seed)
     for reply in replies:
         text = reply.turn.reasoning if api is Api.CHAT else streamed_text(reply)
         if len(text.split()) < 10 or not subject.script.reasoning.startswith(text.strip()):
@@ -130,15 +139,15 @@ async def first_token(subject: ScriptedServer) -> Json:
     return {"ms": statistics.median(waits[10:]) * 1000}
 
 
-async def first_use(subject: ScriptedServer) -> dict[str, float]:
+async def first_use(subject: ScriptedServer, seed: int = 0) -> dict[str, float]:
     """Seconds to the first token with tools that the server has not seen, by their number: the
     median of three sets, or `FIRST_USE_TIMEOUT_S` as soon as one takes longer."""
     seconds = {}
     for count in (128, 1_000):
         waits = []
-        for seed in range(3):
-            body = subject.body(workload.Conversation(Random(seed)), max_tokens=2)
-            body["tools"] = workload.distinct_tools(count, Random(f"{count}/{seed}"))
+        for attempt in range(3):
+            body = subject.body(workload.Conversation(Random(attempt)), max_tokens=2)
+            body["tools"] = workload.distinct_tools(count, Random(f"{count} {seed} {attempt}"))
             try:
                 async with asyncio.timeout(FIRST_USE_TIMEOUT_S):
                     waits.append(await subject.time_to_first_token(body))
