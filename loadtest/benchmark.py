@@ -16,8 +16,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 from pathlib import Path
 
-from app.kimi.families import FAMILIES
-from app.kimi.vocabulary import Vocabulary, load_vocabulary
+from app.kimi.vocabulary import Vocabulary
 from loadtest import measure
 from loadtest.apis import Api
 from loadtest.benchmark_report import OURS, RUST, VLLM, VLLM_GRAMMAR, report
@@ -27,7 +26,6 @@ from loadtest.neighbours import neighbours
 from loadtest.parser_cost import parser_cost
 from loadtest.peers import add_checkpoint_option, text_model_folder
 from loadtest.rounds import Results, add_round
-from loadtest.scripts import write_file_script
 from loadtest.turns import Json
 
 ALIASES = {"ours, with the grammar": OURS}
@@ -57,12 +55,10 @@ def _workloads(round_: int, vocabulary: Vocabulary) -> Iterator[tuple[str, Workl
 
 def _take_turns(names: list[str], model: Path, rounds: int) -> Iterator[tuple[str, str, Json]]:
     """Yields a server's name, a workload's title and its figures, one turn at a time."""
-    vocabulary = load_vocabulary(str(model), FAMILIES["k2.5"])
-    script = write_file_script(vocabulary, thinking_tokens=200, file_tokens=270)
-    with Lineup(model, script) as lineup:
+    with Lineup(model) as lineup:
         lineup.start(names)
         for round_ in range(rounds):
-            for title, workload, servers in _workloads(round_, vocabulary):
+            for title, workload, servers in _workloads(round_, lineup.vocabulary):
                 for name in filter(servers.__contains__, names):
                     subject = lineup.server(name)
                     _say(f"{name}: {title}, round {round_ + 1} of {rounds}")

@@ -4,10 +4,12 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from app.kimi.families import FAMILIES
+from app.kimi.vocabulary import load_vocabulary
 from loadtest.benchmark_report import NO_GRAMMAR, OURS, RUST, VLLM, VLLM_GRAMMAR
 from loadtest.measure import ScriptedServer
 from loadtest.peers import Peer
-from loadtest.scripts import Script
+from loadtest.scripts import write_file_script
 from loadtest.servers import START_TIMEOUT_S, Product, shipped_config, title_of, wait_for
 from loadtest.turns import Json
 
@@ -45,9 +47,11 @@ class Lineup(ExitStack):
     """Use it in a `with` block. Two Ray clusters would want the same ports, so our variants share
     one, which is given each variant's config in its turn."""
 
-    def __init__(self, model: Path, script: Script) -> None:
+    def __init__(self, model: Path) -> None:
         super().__init__()
-        self._model, self._script = model, script
+        self._model = model
+        self.vocabulary = load_vocabulary(str(model), FAMILIES["k2.5"])
+        self.script = write_file_script(self.vocabulary, thinking_tokens=200, file_tokens=270)
         self._peers: dict[str, Peer] = {}
         self._deployed = ""
 
@@ -55,7 +59,7 @@ class Lineup(ExitStack):
         for name in names:
             if name in PEERS:
                 peer = self._peers[name] = self.enter_context(Peer(rust=name.startswith(RUST)))
-                peer.play(self._script)
+                peer.play(self.script)
                 peer.start(self._config(name), self._model, **PEERS[name])
             elif not self._deployed:
                 self._product = self.enter_context(Product()).start(self._config(name))
@@ -64,10 +68,10 @@ class Lineup(ExitStack):
 
     def server(self, name: str) -> ScriptedServer:
         if name in PEERS:
-            return ScriptedServer(self._peers[name], self._script, script_in_request=False)
+            return ScriptedServer(self._peers[name], self.script, script_in_request=False)
         if name != self._deployed:
             self._deploy(name)
-        return ScriptedServer(self._product, self._script, script_in_request=True)
+        return ScriptedServer(self._product, self.script, script_in_request=True)
 
     def _deploy(self, name: str) -> None:
         old = self._product.processes("ray::ServeReplica:kimi:Renderer")

@@ -73,7 +73,7 @@ class ScriptedServer:
         return reply.times_from(_FIRST_TOKEN)[0] - reply.sent
 
 
-def _cpu_figures(used: CpuTime, divisor: float) -> Json:
+def cpu_figures(used: CpuTime, divisor: float) -> Json:
     by_process = {name: seconds / divisor for name, seconds in used.front_end.items()}
     return {
         "cpu": sum(by_process.values()),
@@ -96,7 +96,7 @@ async def streams(subject: ScriptedServer, api: Api = Api.CHAT, seed: int = 0) -
     tokens = len(script.ids) * len(replies)
     times = [reply.times_from(_FIRST_TOKEN) for reply in replies]
     gaps = [b - a for moments in times for a, b in itertools.pairwise(moments)]
-    return _cpu_figures(used, tokens / 1e6) | {
+    return cpu_figures(used, tokens / 1e6) | {
         "events": sum(reply.body.count(b"data:") for reply in replies) / tokens,
         "gap_p99_ms": statistics.quantiles(gaps, n=100)[98] * 1000,
         "tokens_per_s": tokens / (max(map(max, times)) - min(map(min, times))),
@@ -123,7 +123,7 @@ async def long_history(subject: ScriptedServer, api: Api = Api.CHAT, seed: int =
         text = reply.turn.reasoning if api is Api.CHAT else streamed_text(reply)
         if len(text.split()) < 10 or not subject.script.reasoning.startswith(text.strip()):
             raise AssertionError(f"a wrong reply: {reply.body[-500:]!r}")
-    figures = _cpu_figures(used, len(replies) / 1e3)
+    figures = cpu_figures(used, len(replies) / 1e3)
     if api is Api.CHAT:
         figures["prompt_tokens"] = statistics.mean(r.turn.usage["prompt_tokens"] for r in replies)
     return figures

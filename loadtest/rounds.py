@@ -16,7 +16,8 @@ def add_round(server: Json, workload: str, figures: Json) -> None:
 
 
 def ratio(results: Results, figure: str, row: Row, peer: Row) -> float:
-    """The median of each round's ratio, or the ratio of the medians if they did not take turns."""
+    """The median of each round's ratio, or the ratio of the medians if their numbers of rounds
+    differ. Only servers of one lineup ran their rounds side by side."""
     own, other = (
         [figures[figure] for figures in results[server][ROUNDS][workload]]
         for server, workload in (row, peer)

@@ -17,15 +17,12 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
 
-from app.kimi.families import FAMILIES
 from app.kimi.prompt.writer import ID_BYTES
-from app.kimi.vocabulary import load_vocabulary
 from app.main import REPLICA_VARIABLES
 from loadtest import measure
 from loadtest.benchmark_report import RUST
 from loadtest.lineup import SETTLE_S, Lineup
 from loadtest.peers import add_checkpoint_option, text_model_folder
-from loadtest.scripts import write_file_script
 from loadtest.servers import Product, shipped_config
 from loadtest.tables import print_table
 from loadtest.turns import Json
@@ -90,18 +87,16 @@ async def _ms_per_request(empty: measure.ScriptedServer) -> float:
     replies, used = await measure.long_follow_ups(empty)
     if wrong := [reply.body for reply in replies if reply.body != _DONE.encode()]:
         raise AssertionError(f"a wrong reply: {wrong[0][-500:]!r}")
-    return sum(used.front_end.values()) / len(replies) * 1e3
+    return measure.cpu_figures(used, len(replies) / 1e3)["cpu"]
 
 
 def _rounds(model: Path) -> list[tuple[float, float, float]]:
-    vocabulary = load_vocabulary(str(model), FAMILIES["k2.5"])
-    script = write_file_script(vocabulary, thinking_tokens=200, file_tokens=270)
     rows = []
-    with Lineup(model, script) as lineup, Product() as server:
+    with Lineup(model) as lineup, Product() as server:
         lineup.start([RUST])
         server.run(_config()).wait_until_healthy()
         time.sleep(SETTLE_S)
-        empty = measure.ScriptedServer(server, script, script_in_request=True)
+        empty = measure.ScriptedServer(server, lineup.script, script_in_request=True)
         for seed in range(ROUNDS):
             rust_ms = asyncio.run(measure.long_history(lineup.server(RUST), seed=seed))["cpu"]
             serve_ms = asyncio.run(_ms_per_request(empty))
