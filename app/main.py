@@ -8,10 +8,10 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
+from app.cluster.placement import engine_placement, require_gpus
 from app.config.settings import Settings, load_settings
 from app.config.stages import VLLM_STAGES, Stage, live_values, stage_version
 from app.engine.deployment import Engine, Prefill
-from app.engine.placement import engine_placement, require_gpus
 from app.ingress.deployment import MAX_OPEN_REQUESTS, Ingress
 from app.launch.versions import pin_version
 from app.parser.deployment import Parser

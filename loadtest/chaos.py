@@ -21,8 +21,8 @@ from app.config.document import load_config
 from app.config.stages import VLLM_STAGES
 from app.kimi.vocabulary import Vocabulary, load_vocabulary
 from loadtest import workload
+from loadtest.harness.servers import Product, shipped_config
 from loadtest.scripts import write_file_script
-from loadtest.servers import Product, shipped_config
 from loadtest.wire import Reply, http_request, send
 
 CORE, PREFILL_CORE = "engine core", "Prefill's engine core"

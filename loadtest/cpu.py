@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from loadtest.servers import Server, title_of
+from loadtest.harness.servers import Server, title_of
 
 _ENGINE = re.compile(r"VLLM::EngineCore|VLLM::Worker|RayWorker")
 

@@ -13,7 +13,7 @@ from random import Random
 import psutil
 
 from loadtest import workload
-from loadtest.servers import Product, shipped_config
+from loadtest.harness.servers import Product, shipped_config
 from loadtest.turns import Json
 from loadtest.wire import Reply, http_request, send
 

@@ -21,7 +21,7 @@ from random import Random
 
 from app.config.settings import load_settings
 from app.kimi.vocabulary import load_vocabulary
-from loadtest.servers import Product, shipped_config
+from loadtest.harness.servers import Product, shipped_config
 from loadtest.turns import Json
 from loadtest.wire import Reply, http_request, send
 from loadtest.workload import prose

@@ -11,8 +11,8 @@ from pathlib import Path
 from random import Random
 
 from app.config.limits import Limits
-from app.engine.vllm.grammar_backend import GrammarBackend
-from app.engine.vllm.matcher import Matcher, start_matcher
+from app.engine.grammar.backend import GrammarBackend
+from app.engine.grammar.matcher import Matcher, start_matcher
 from app.kimi import formats
 from app.kimi.families import FAMILIES
 from app.kimi.grammar.turn import Demands

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from random import Random
 
-from app.standin.directive import directive
+from app.standin.replay.directive import directive
 from loadtest.traces import TraceTurn
 from loadtest.turns import Json
 

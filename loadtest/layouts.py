@@ -7,8 +7,8 @@ from pathlib import Path
 
 from app.config.document import load_config
 from app.standin import LAG_VARIABLE
+from loadtest.harness.servers import Product, Server, shipped_config
 from loadtest.peers import Peer
-from loadtest.servers import Product, Server, shipped_config
 from loadtest.turns import Json
 
 HARDWARE = "H200"

@@ -7,10 +7,10 @@ from pathlib import Path
 from app.kimi.families import FAMILIES
 from app.kimi.vocabulary import load_vocabulary
 from loadtest.benchmark_report import NO_GRAMMAR, OURS, RUST, VLLM, VLLM_GRAMMAR
+from loadtest.harness.servers import START_TIMEOUT_S, Product, shipped_config, title_of, wait_for
 from loadtest.measure import ScriptedServer
 from loadtest.peers import Peer
 from loadtest.scripts import write_file_script
-from loadtest.servers import START_TIMEOUT_S, Product, shipped_config, title_of, wait_for
 from loadtest.turns import Json
 
 DRAFTS, DRAFTS_NO_GRAMMAR = "ours, 3 drafts", "ours, 3 drafts, no grammar"

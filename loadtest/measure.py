@@ -13,8 +13,8 @@ from random import Random
 from loadtest import workload
 from loadtest.apis import Api, request_in, streamed_text
 from loadtest.cpu import CpuTime
+from loadtest.harness.servers import Server
 from loadtest.scripts import FIRST_WORD, Script
-from loadtest.servers import Server
 from loadtest.turns import Json
 from loadtest.wire import Reply, http_request, send
 

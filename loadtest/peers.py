@@ -8,8 +8,8 @@ from pathlib import Path
 from app.config.settings import load_settings
 from app.engine.vllm.arguments import plain_arguments
 from app.standin import SCRIPT_VARIABLE, WORKER_VARIABLE
+from loadtest.harness.servers import BIN, Server
 from loadtest.scripts import Script
-from loadtest.servers import BIN, Server
 from loadtest.turns import Json
 
 _FILES = [

@@ -13,7 +13,7 @@ from pathlib import Path
 from random import Random
 
 from loadtest import workload
-from loadtest.servers import BIN, Product, shipped_config
+from loadtest.harness.servers import BIN, Product, shipped_config
 from loadtest.turns import Json
 from loadtest.wire import http_request, send
 

@@ -21,9 +21,9 @@ from app.kimi.prompt.writer import ID_BYTES
 from app.main import REPLICA_VARIABLES
 from loadtest import measure
 from loadtest.benchmark_report import RUST
+from loadtest.harness.servers import Product, shipped_config
 from loadtest.lineup import SETTLE_S, Lineup
 from loadtest.peers import add_checkpoint_option, text_model_folder
-from loadtest.servers import Product, shipped_config
 from loadtest.tables import print_table
 from loadtest.turns import Json
 

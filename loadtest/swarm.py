@@ -4,7 +4,7 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
-from loadtest.servers import BIN, Server, wait_for
+from loadtest.harness.servers import BIN, Server, wait_for
 from loadtest.turn_log import TurnLog
 
 

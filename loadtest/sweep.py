@@ -16,10 +16,10 @@ import msgspec
 import psutil
 
 from loadtest.cpu import CpuTime
+from loadtest.harness.servers import Server, wait_for
 from loadtest.layouts import KIMI, LAYOUTS, VLLM_OVERLOADED, nodes_of, worker_lag_s
 from loadtest.options import ascending_counts, positive_number
 from loadtest.peers import add_checkpoint_option, text_model_folder
-from loadtest.servers import Server, wait_for
 from loadtest.swarm import Swarm
 from loadtest.sweep_chart import draw_chart
 from loadtest.sweep_report import Point, Results, agents_served, point_row, report, targets

@@ -3,7 +3,7 @@
 from pydantic import Field, field_validator
 
 from app.config.model import StrictModel
-from app.config.step_time import DRAFT_ACCEPTANCE, GPU_SPEEDS
+from app.sizing.step_time import DRAFT_ACCEPTANCE, GPU_SPEEDS
 
 
 class ReplaySettings(StrictModel):

@@ -2,12 +2,12 @@
 
 from ray.serve.handle import DeploymentHandle
 
+from app.cluster.ray_compat import ServeDeployment, node_address
 from app.config.settings import Settings
-from app.engine.prefill import PrefillService
-from app.engine.remote_prefill import RemotePrefill
 from app.engine.service import EngineService
+from app.engine.split.prefill import PrefillService
+from app.engine.split.remote import RemotePrefill
 from app.engine.vllm_replica import VllmReplica
-from app.transport.ray_compat import ServeDeployment, node_address
 
 
 class Engine(VllmReplica, EngineService):

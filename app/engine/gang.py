@@ -9,8 +9,8 @@ import msgspec
 import ray
 from ray.serve.gang import GangContext
 
+from app.cluster import ray_compat
 from app.engine.ports import reserve_port
-from app.transport import ray_compat
 
 logger = logging.getLogger("ray.serve")
 

@@ -4,7 +4,7 @@ from functools import cache
 
 from ray.util.metrics import Counter, Gauge
 
-from app.engine.ledger import Census
+from app.admission.ledger import Census
 
 
 def report(queue_depth: int, census: Census) -> None:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from app.admission.fairness import FairShare
 from app.config.settings import Settings
 from app.config.stages import apply_live_values
 from app.engine.core import EngineCore
-from app.engine.fairness import FairShare
 from app.transport.outbox import Outbox
 from app.transport.picker import Route
 

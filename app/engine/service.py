@@ -3,12 +3,12 @@
 import asyncio
 from functools import partial
 
+from app.admission.queue import ConversationQueue
 from app.config.settings import Settings
 from app.engine import metrics as engine_metrics
-from app.engine.admission import ConversationQueue
 from app.engine.core import EngineCore, Sequence
-from app.engine.remote_prefill import RemotePrefill
 from app.engine.replica import CoreService
+from app.engine.split.remote import RemotePrefill
 from app.engine.turn import Turn
 from app.protocol.errors import too_long
 from app.protocol.messages import EngineInfo, EngineRequest, Generation

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 from ray import serve
 
+from app.cluster.ray_compat import node_address
 from app.config.settings import Settings
+from app.doctor.preflight import check_node
 from app.engine import gang
 from app.engine.ports import reserve_port
-from app.engine.preflight import check_node
 from app.engine.vllm.arguments import engine_config
 from app.standin import seam
 from app.transport.picker import GANG
-from app.transport.ray_compat import node_address
 from app.util import process, tracing
 
 if TYPE_CHECKING:

@@ -7,13 +7,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from app.cluster.ray_compat import ServeDeployment, node_address
 from app.config.settings import Settings
-from app.ingress import peers
-from app.ingress.admission import MAX_OPEN_REQUESTS
-from app.ingress.application import Application
-from app.ingress.quotas import Report
+from app.ingress.access import peers
+from app.ingress.access.capacity import MAX_OPEN_REQUESTS
+from app.ingress.access.quotas import Report
+from app.ingress.http.application import Application
 from app.ingress.stages import Stages
-from app.transport.ray_compat import ServeDeployment, node_address
 from app.util import process, tracing
 
 __all__ = ["MAX_OPEN_REQUESTS", "Ingress"]

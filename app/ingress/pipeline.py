@@ -4,12 +4,12 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from app.config.settings import Settings
-from app.ingress.admission import Admission
-from app.ingress.exchange import KEEP_ALIVE
-from app.ingress.metrics import IngressMetrics
-from app.ingress.quotas import Quotas
-from app.ingress.record import RequestRecord
+from app.ingress.access.capacity import Admission
+from app.ingress.access.quotas import Quotas
+from app.ingress.http.exchange import KEEP_ALIVE
 from app.ingress.stages import Stages
+from app.ingress.telemetry.metrics import IngressMetrics
+from app.ingress.telemetry.record import RequestRecord
 from app.protocol.conversation import Json
 from app.protocol.errors import ApiError, ErrorCode
 from app.protocol.messages import Job, Submission

@@ -17,10 +17,10 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from app.cluster import ray_compat
 from app.config.document import ConfigFile, load_config
 from app.launch import lifecycle, validation
 from app.protocol.errors import ConfigError
-from app.transport import ray_compat
 from app.util.quiet import drop_warnings, quiet_warnings
 
 LOG_DELIVERY_S = 1.5  # Ray forwards a worker's output to the command's terminal in batches

@@ -12,12 +12,12 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview, ServeDeploySchema
 
+from app.cluster import ray_compat
 from app.config.document import ConfigFile
 from app.config.settings import load_settings
 from app.config.stages import Stage
 from app.protocol.errors import ConfigError
 from app.protocol.messages import EngineInfo
-from app.transport import ray_compat
 from app.transport.picker import Route
 
 POLL_S = 0.5

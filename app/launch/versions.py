@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ray.serve import Deployment
 
-from app.transport.ray_compat import set_version
+from app.cluster.ray_compat import set_version
 
 _PACKAGE = Path(__file__).parent.parent
 

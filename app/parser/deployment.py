@@ -2,9 +2,9 @@
 
 from ray.serve.handle import DeploymentHandle
 
+from app.cluster.ray_compat import ServeDeployment, node_address
 from app.config.settings import Settings
 from app.parser.service import ParserService
-from app.transport.ray_compat import ServeDeployment, node_address
 from app.util import process, tracing
 
 

@@ -13,7 +13,10 @@ WORKER_VARIABLE = "KIMI_SERVE_CPU_WORKER"
 SCRIPT_VARIABLE = "KIMI_SERVE_REPLAY_SCRIPT"
 # A file to which each replay worker appends the real seconds that it has lately fallen behind.
 LAG_VARIABLE = "KIMI_SERVE_REPLAY_LAG_FILE"
-WORKERS = {"cpu": "app.standin.model.SmallModelWorker", "replay": "app.standin.replay.ReplayWorker"}
+WORKERS = {
+    "cpu": "app.standin.small_model.worker.SmallModelWorker",
+    "replay": "app.standin.replay.worker.ReplayWorker",
+}
 
 
 def platform_plugin() -> str | None:

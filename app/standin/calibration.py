@@ -9,8 +9,8 @@ vllm-project/recipes. The others are from vLLM's blog posts of 26 May and 27 Jul
 from collections import deque
 from dataclasses import dataclass
 
-from app.config.hardware import Layout
-from app.config.step_time import StepTime, Work
+from app.sizing.hardware import Layout
+from app.sizing.step_time import StepTime, Work
 
 _PROMPT_TOKENS = 8_000  # in all four K2 runs
 _SHORT_CONTEXT = 1_000  # the blog posts do not state theirs

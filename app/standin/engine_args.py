@@ -9,12 +9,12 @@ from typing import Any
 
 import msgspec
 
-from app.config.hardware import gpu_memory_gib, offload_bytes
 from app.config.model import OUR_KEY
 from app.config.settings import Settings
-from app.config.step_time import DraftCounts, StepTime
 from app.kimi.vocabulary import load_vocabulary
 from app.protocol.errors import ConfigError
+from app.sizing.hardware import gpu_memory_gib, offload_bytes
+from app.sizing.step_time import DraftCounts, StepTime
 from app.standin import WORKER_VARIABLE
 from app.standin.options import HEAD_SIZE, KV_BYTES_PER_TOKEN, Options
 
@@ -147,7 +147,7 @@ def _offload(options: Options) -> Arguments:
     extra = (given.get("kv_connector_extra_config") or {}) | {
         "cpu_bytes_to_use": layout.host_cache_tokens * KV_BYTES_PER_TOKEN * copies,
         "spec_name": "HostTierSpec",
-        "spec_module_path": "app.standin.offload",
+        "spec_module_path": "app.standin.replay.offload",
     }
     return given | {
         "kv_connector": "OffloadingConnector",

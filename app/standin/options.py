@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from app.config.hardware import Layout
-from app.config.step_time import DRAFT_ACCEPTANCE, StepTime
+from app.sizing.hardware import Layout
+from app.sizing.step_time import DRAFT_ACCEPTANCE, StepTime
 
 # vLLM is told of a KV cache with one layer and one head of this size, in float16.
 HEAD_SIZE = 2

@@ -44,7 +44,7 @@ class CpuPlatform(Platform):
 
     @classmethod
     def get_attn_backend_cls(cls, *_: object, **__: object) -> str:
-        return "app.standin.attention.NoAttention"
+        return "app.standin.replay.attention.NoAttention"
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

@@ -12,7 +12,7 @@ from app.protocol.errors import invalid
 from app.protocol.messages import Generation
 from app.standin import WORKER_VARIABLE
 from app.standin.engine_args import standin_engine_args
-from app.standin.improvise import improvise
+from app.standin.replay.improvise import improvise
 
 __all__ = [
     "adapt_generation",

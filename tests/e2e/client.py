@@ -9,7 +9,7 @@ from jsonschema import validate
 from prometheus_client.parser import text_string_to_metric_families
 
 from loadtest import workload
-from loadtest.servers import wait_for
+from loadtest.harness.servers import wait_for
 from loadtest.wire import Reply, http_request, send
 from tests.support import HELLO
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from loadtest.servers import Product, edited_config, shipped_config
+from loadtest.harness.servers import Product, edited_config, shipped_config
 from tests.e2e.client import KEYS
 from tests.e2e.collector import Collector
 from tests.support import DATA, tokenizer_for

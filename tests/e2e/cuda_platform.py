@@ -13,9 +13,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from app.config.hardware import GIB, GPU_MEMORY_GIB
 from app.config.settings import load_settings
 from app.engine.vllm.arguments import engine_config
+from app.sizing.hardware import GIB, GPU_MEMORY_GIB
 
 CAPABILITIES = {"H200": (9, 0), "B200": (10, 0), "B300": (10, 3)}
 node = SimpleNamespace(gpu="H200")

@@ -3,7 +3,7 @@
 import json
 import re
 
-from loadtest.servers import wait_for
+from loadtest.harness.servers import wait_for
 
 _LINE = re.compile(r'^INFO (\S+ \S+) .*? -- (\{"event": "request".*\})$', re.MULTILINE)
 

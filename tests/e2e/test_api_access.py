@@ -7,7 +7,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadtest.servers import wait_for
+from loadtest.harness.servers import wait_for
 from tests.e2e.client import KEYS, get, post, scripted, sdk
 from tests.e2e.request_log import line_of
 from tests.support import HELLO, pipeline, tool

@@ -9,7 +9,7 @@ import httpx
 import pytest
 from matplotlib.figure import Figure
 
-from loadtest.servers import shipped_config
+from loadtest.harness.servers import shipped_config
 from tests.e2e.agents.sandbox import HERE, PACKAGES, URL, scratch_sandbox
 from tests.e2e.agents.script import ScriptedModel, Turn
 from tests.e2e.client import KEYS

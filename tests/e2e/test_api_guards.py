@@ -11,7 +11,7 @@ import httpx
 import pytest
 import zstandard
 
-from loadtest.servers import wait_for
+from loadtest.harness.servers import wait_for
 from loadtest.wire import http_request, send
 from tests.e2e.client import CHAT, KEYS, get, post, scripted, wait_until_idle
 from tests.e2e.request_log import request_lines

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from loadtest.servers import BIN, free_port
+from loadtest.harness.servers import BIN, free_port
 from loadtest.turn_log import TurnLog
 from tests.e2e.client import KEYS
 from tests.support import ROOT

@@ -5,7 +5,7 @@ import re
 import httpx
 import yaml
 
-from loadtest.servers import Server, wait_for
+from loadtest.harness.servers import Server, wait_for
 from tests.e2e.client import TOOLS, post, scripted
 from tests.k8s.chart import monitoring, panel_queries
 from tests.support import pipeline, program

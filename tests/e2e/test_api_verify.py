@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 
-from loadtest.servers import BIN
+from loadtest.harness.servers import BIN
 from tests.e2e.client import KEYS
 
 

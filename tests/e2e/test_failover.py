@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from loadtest.chaos import CORE, chaos, doubled_config, essence, request_body, victims
-from loadtest.servers import shipped_config, title_of, wait_for
+from loadtest.harness.servers import shipped_config, title_of, wait_for
 from tests.e2e.client import assert_fits, disturbed, get, post, scripted, sdk, total
 from tests.support import HELLO, pipeline, tokenizer_for
 

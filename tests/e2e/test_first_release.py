@@ -9,7 +9,7 @@ import pytest
 
 from app.config.limits import Limits
 from app.config.settings import Settings
-from loadtest.servers import BIN, wait_for
+from loadtest.harness.servers import BIN, wait_for
 from tests.e2e.client import get, post
 from tests.support import DATA, HELLO, WEATHER, tokenizer_for
 

@@ -10,7 +10,7 @@ import yaml
 
 from loadtest import workload
 from loadtest.chaos import CORE, chaos, doubled_config, victims
-from loadtest.servers import edited_config, shipped_config, title_of, wait_for
+from loadtest.harness.servers import edited_config, shipped_config, title_of, wait_for
 from tests.e2e.client import disturbed, post, scripted, total
 from tests.e2e.test_failover import assert_survive, resumes
 from tests.support import pipeline, tokenizer_for

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from app.config.document import load_config
-from app.config.hardware import Layout
 from app.config.shipped import config_names
-from loadtest.servers import loopback_environment, shipped_config
+from app.sizing.hardware import Layout
+from loadtest.harness.servers import loopback_environment, shipped_config
 from tests.support import ROOT, program
 
 GPUS = {

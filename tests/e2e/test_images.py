@@ -9,9 +9,9 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from app.standin import WORKER_VARIABLE
-from loadtest.servers import loopback_environment
+from loadtest.harness.servers import loopback_environment
 from tests.support import ROOT, Pipeline, image_part, pipeline
-from tests.unit.test_images import sideways_photo
+from tests.unit.kimi.test_images import sideways_photo
 
 PLACEHOLDER = "<|kimi_image_placeholder|>"
 ARCHITECTURES = {

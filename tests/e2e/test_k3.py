@@ -4,7 +4,7 @@ import asyncio
 import json
 
 from loadtest.chaos import victims
-from loadtest.servers import wait_for
+from loadtest.harness.servers import wait_for
 from loadtest.wire import Reply, http_request, send
 from tests.e2e.client import TOOLS, assert_fits, disturbed, post, scripted, total
 from tests.support import (

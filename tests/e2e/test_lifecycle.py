@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from app.config.stages import Stage
-from loadtest.servers import BIN, shipped_config, wait_for
+from loadtest.harness.servers import BIN, shipped_config, wait_for
 from tests.support import HELLO, pipeline, tokenizer_for
 
 SERVE_RUN = (BIN / "serve", "run")

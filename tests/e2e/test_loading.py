@@ -2,7 +2,7 @@
 
 import pytest
 
-from loadtest.servers import shipped_config, title_of, wait_for
+from loadtest.harness.servers import shipped_config, title_of, wait_for
 from tests.support import tokenizer_for
 
 pytestmark = pytest.mark.soak

@@ -6,9 +6,9 @@ from random import Random
 
 import pytest
 
-from app.standin.directive import directive
+from app.standin.replay.directive import directive
 from loadtest.chaos import essence, request_body
-from loadtest.servers import shipped_config, wait_for
+from loadtest.harness.servers import shipped_config, wait_for
 from tests.e2e.client import KEYS, assert_fits, disturbed, post, scripted, total, wait_until_idle
 from tests.support import HELLO, WEATHER, WRITE, calls_of, pipeline, tokenizer_for, tool
 

@@ -14,7 +14,7 @@ import pytest
 
 from loadtest import workload
 from loadtest.chaos import CORE, DISTINCT_REQUESTS, PREFILL_CORE, chaos, doubled_config, victims
-from loadtest.servers import shipped_config, wait_for
+from loadtest.harness.servers import shipped_config, wait_for
 from loadtest.wire import http_request
 from tests.e2e.client import TOOLS, post, scripted, total
 from tests.support import calls_of, pipeline, tokenizer_for

@@ -11,8 +11,8 @@ import openai
 import psutil
 import pytest
 
-from app.ingress.peers import HEARTBEAT_S, REPORT_PERIOD_S
-from loadtest.servers import shipped_config, wait_for
+from app.ingress.access.peers import HEARTBEAT_S, REPORT_PERIOD_S
+from loadtest.harness.servers import shipped_config, wait_for
 from tests.e2e.client import post, scripted, sdk
 from tests.support import HELLO, tokenizer_for
 

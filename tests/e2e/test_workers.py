@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from loadtest.servers import shipped_config
+from loadtest.harness.servers import shipped_config
 from tests.e2e.client import TOOLS, assert_fits, post
 from tests.support import (
     HELLO,

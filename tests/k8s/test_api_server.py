@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from loadtest.servers import Server, free_port, wait_for
+from loadtest.harness.servers import Server, free_port, wait_for
 from tests.k8s.chart import (
     CHART,
     POD_SETTINGS,

@@ -8,13 +8,13 @@ import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
+from app.cluster.placement import engine_placement
 from app.config.document import ConfigFile
-from app.config.hardware import Layout
 from app.config.settings import load_settings
 from app.config.shipped import config_names, config_text
 from app.config.stages import engine_stages
-from app.engine.placement import engine_placement
 from app.launch.validation import validate
+from app.sizing.hardware import Layout
 from k8s import list_args_keys
 from tests.k8s.chart import (
     CHART,

@@ -13,7 +13,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from app.config.settings import load_settings
-from loadtest.servers import BIN, free_port
+from loadtest.harness.servers import BIN, free_port
 from tests.k8s.chart import GPU_CONFIGS, args_of, container, groups, render, tasks, variables
 
 MODEL, DRAFT, TOKENIZER = "moonshotai/Kimi-K2.6", "team/draft", "team/tokenizer"

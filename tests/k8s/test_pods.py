@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import pytest
 
-from loadtest.servers import BIN, free_port
+from loadtest.harness.servers import BIN, free_port
 from tests.k8s.chart import (
     CHART,
     GROUP_SETTINGS,

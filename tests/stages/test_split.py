@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from app.engine import metrics, remote_prefill
-from app.engine.prefill import PrefillService
-from app.engine.remote_prefill import RemotePrefill
+from app.engine import metrics
 from app.engine.service import EngineService
+from app.engine.split import remote as remote_prefill
+from app.engine.split.prefill import PrefillService
+from app.engine.split.remote import RemotePrefill
 from tests.stages.doubles import Cluster, FakeCore, FakeDeployment, until
 
 LONG = [{"role": "user", "content": " word" * 3_000}]

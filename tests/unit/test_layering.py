@@ -27,7 +27,7 @@ MAY_IMPORT = {
     "cli": BASE | STAGES | {"transport", "launch", "verify"},
 }
 HEAVY = {"ray", "vllm", "torch", "asyncio"}
-COMPAT = {"ray": "app.transport.ray_compat", "vllm": "app.engine.vllm.compat"}
+COMPAT = {"ray": "app.cluster.ray_compat", "vllm": "app.engine.vllm.compat"}
 
 
 def module_name(path):

@@ -5,14 +5,14 @@ import math
 import os
 from collections.abc import Iterator
 
-from app.cli import capacity
 from app.cli.options import positive_integer
 from app.config.document import load_config
-from app.config.hardware import MODELS, Layout, gpu_memory_gib
 from app.config.prefill import blaming_prefill
 from app.config.settings import Settings
-from app.config.step_time import GPU_SPEEDS, StepTime
 from app.protocol.errors import ConfigError
+from app.sizing import capacity
+from app.sizing.hardware import MODELS, Layout, gpu_memory_gib
+from app.sizing.step_time import GPU_SPEEDS, StepTime
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from app.verify.connection import Connection
+    from app.cli.verify.connection import Connection
 
     key = arguments.api_key.strip()
     with Connection(arguments.url, key, TIMEOUT_S) as connection:

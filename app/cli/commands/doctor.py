@@ -10,8 +10,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from app.config.document import load_config
-    from app.engine.node import inspect_node
-    from app.engine.preflight import Verdict, examine
+    from app.doctor.node import inspect_node
+    from app.doctor.preflight import Verdict, examine
 
     settings = load_config(arguments.config).settings
     if settings.worker != "gpu":

@@ -13,7 +13,7 @@ import yaml
 from pydantic import ValidationError
 
 from app.cli.options import positive_integer
-from app.ingress.keys_file import Entry, describe_problem
+from app.ingress.access.keys_file import Entry, describe_problem
 from app.protocol.errors import ConfigError
 
 

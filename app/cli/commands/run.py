@@ -17,7 +17,7 @@ import yaml
 from app.config.document import ConfigFile, load_config
 from app.config.settings import Settings
 from app.config.shipped import serve_variables
-from app.ingress.keys import FILE_VARIABLE, Keys
+from app.ingress.access.keys import FILE_VARIABLE, Keys
 from app.kimi.vocabulary import load_vocabulary
 
 # Read by the processes of a cluster that this command starts.

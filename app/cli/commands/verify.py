@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from app.verify.run import Options, verify
+    from app.cli.verify.run import Options, verify
 
     options = Options(
         url=arguments.url,

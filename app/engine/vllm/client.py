@@ -19,6 +19,7 @@ from vllm.v1.engine.core_client import AsyncMPClient, EngineCoreClient
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.executor import Executor
 from vllm.v1.metrics.stats import RequestStateStats
+from vllm.v1.outputs import LogprobsLists
 
 from app.config.settings import Settings
 from app.engine.core import SchedulerLoad, Sequence
@@ -45,7 +46,9 @@ _FINISH_REASONS: dict[FinishReason, stream.FinishReason] = {
 class Running:
     """A sequence that vLLM has, with what vLLM's metrics need to know of it."""
 
-    def __init__(self, sequence: Sequence, prompt_tokens: int, max_tokens: int, top: int) -> None:
+    def __init__(
+        self, sequence: Sequence, prompt_tokens: int, max_tokens: int, top: int | None
+    ) -> None:
         self.sequence, self.prompt_tokens, self.max_tokens = sequence, prompt_tokens, max_tokens
         self.top_logprobs = top
         self.cached_tokens = 0
@@ -105,7 +108,7 @@ class Client:
                     sequence,
                     prompt_tokens=length,
                     max_tokens=request.sampling_params.max_tokens,
-                    top=generation.sampling.logprobs or 0,
+                    top=generation.sampling.logprobs,
                 )
                 with self._noticing_death():
                     await self._core.add_request_async(request)
@@ -162,7 +165,7 @@ class Client:
     def _take(self, outputs: EngineCoreOutputs) -> None:
         self._last_heard = time.monotonic()
         tokens, decoding = 0, False
-        for output in outputs.outputs:
+        for index, output in enumerate(outputs.outputs):
             running = self._running.get(output.request_id)
             if running is None:
                 continue
@@ -172,8 +175,9 @@ class Client:
             sequence.generated += len(ids)
             sequence.tokens += ids
             try:
-                if output.new_logprobs is not None:
-                    sequence.logprobs += _logprobs(output, running.top_logprobs)
+                if running.top_logprobs is not None and outputs.packed_logprobs is not None:
+                    table = outputs.packed_logprobs.slice_request(index)
+                    sequence.logprobs += _logprobs(table, len(ids), running.top_logprobs)
                 if (rows := output.new_prompt_logprobs_tensors) is not None:
                     pairs = zip(
                         rows.logprob_token_ids.tolist(), rows.logprobs.tolist(), strict=True
@@ -253,7 +257,8 @@ def _waits(output: EngineCoreOutput, first_token_at: float) -> dict[Wait, float]
     }
 
 
-def _logprobs(output: EngineCoreOutput, top: int) -> list[stream.TokenLogprobs]:
-    rows, width = output.new_logprobs, top + 1  # vLLM pads the rows to the batch's widest
-    ids, values = rows.logprob_token_ids[:, :width].tolist(), rows.logprobs[:, :width].tolist()
+def _logprobs(table: LogprobsLists, tokens: int, top: int) -> list[stream.TokenLogprobs]:
+    """vLLM pads the rows to the batch's widest, and keeps those of drafts past a stop token."""
+    ours = slice(tokens), slice(top + 1)
+    ids, values = table.logprob_token_ids[ours].tolist(), table.logprobs[ours].tolist()
     return list(zip(ids, values, strict=True))

@@ -17,11 +17,11 @@ from vllm.v1.engine import EngineCoreEventType
 from vllm.v1.request import Request
 from vllm.v1.structured_output.request import StructuredOutputRequest
 
+from app.engine.grammar.backend import GrammarBackend
+from app.engine.grammar.matcher import Matcher, start_matcher
 from app.engine.vllm.arguments import OUR_KEY
 from app.engine.vllm.compat import replace_grammar_backend
 from app.engine.vllm.grammar import CompactGrammarOutput, LocalBitmask, detach_grammar
-from app.engine.vllm.grammar_backend import GrammarBackend
-from app.engine.vllm.matcher import Matcher, start_matcher
 from app.engine.vllm.prefill_order import ShortPrefillsFirst
 from app.kimi.families import FAMILIES
 from app.kimi.vocabulary import load_vocabulary

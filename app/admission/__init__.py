@@ -1,0 +1,1 @@
+"""Who may use an Engine's KV cache, and who waits."""

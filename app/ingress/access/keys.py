@@ -1,0 +1,132 @@
+"""API keys: who a caller is, and what that caller may use."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+
+from app.ingress.access.keys_file import Entry, parse_keys_file
+from app.protocol.errors import ApiError, ConfigError, ErrorCode
+
+KEYS_VARIABLE = "KIMI_API_KEYS"
+FILE_VARIABLE = "KIMI_API_KEYS_FILE"
+RELOAD_PERIOD_S = 1.0
+logger = logging.getLogger("ray.serve")
+
+
+@dataclass(frozen=True)
+class Key:
+    """What the server knows about a key. It does not hold the key itself."""
+
+    name: str
+    cache_salt: str = ""  # requests share cached prompts only if their salts are equal
+    priority: int = 0
+    max_open_requests: int | None = None
+    tokens_per_minute: int | None = None
+
+    @property
+    def has_quota(self) -> bool:
+        return bool(self.max_open_requests or self.tokens_per_minute)
+
+
+ANONYMOUS = Key("anonymous")  # every caller of a server that has no keys
+
+
+class Keys:
+    """The keys in `KIMI_API_KEYS` and in the keys file. With neither, the server is open."""
+
+    def __init__(self, share_cache: bool) -> None:
+        self.by_name: dict[str, Key] = {}
+        self.file_is_broken = False
+        self._by_digest: dict[bytes, Key] = {}
+        self._share_cache = share_cache
+        self._listed = _listed_entries()
+        self._path = os.environ.get(FILE_VARIABLE)
+        if self._path == "":
+            raise ConfigError(f"{FILE_VARIABLE} is set but empty; unset it, or name a file")
+        self._handled = self._last_read = self._read()
+        self._load(self._handled)
+
+    def identify(self, headers: Mapping[bytes, bytes]) -> Key:
+        if not self._by_digest:
+            return ANONYMOUS
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        for sent in (bearer * (scheme.lower() == b"bearer"), headers.get(b"x-api-key", b"")):
+            # The lookup's timing can reveal only something about a hash, not about a key.
+            if key := self._by_digest.get(sha256(sent.strip()).digest()):
+                return key
+        message = "The API key is missing or wrong. Send it as a bearer token, or in x-api-key."
+        raise ApiError(401, message, code=ErrorCode.INVALID_API_KEY)
+
+    async def watch(self) -> None:
+        """Polls, since file events miss the symlink swap with which Kubernetes updates a Secret."""
+        while self._path:
+            await asyncio.sleep(RELOAD_PERIOD_S)
+            await asyncio.to_thread(self.reload)
+
+    def reload(self) -> None:
+        """Applies a change once two reads in a row agree, so as not to load half a write."""
+        previous, self._last_read = self._last_read, self._read()
+        if self._last_read != previous or self._last_read == self._handled:
+            return
+        self._handled = self._last_read
+        try:
+            self._load(self._handled)
+        except ConfigError as error:
+            self.file_is_broken = True
+            logger.error("Keeping the last good API keys. %s", error)
+        else:
+            self.file_is_broken = False
+            logger.info("Reloaded the API keys: %d in all.", len(self.by_name))
+
+    def _read(self) -> bytes | str:
+        """The file's contents, or the reason why it cannot be read."""
+        try:
+            return Path(self._path).expanduser().read_bytes() if self._path else b""
+        except OSError as error:
+            return f"it cannot be read: {error.strerror}"
+
+    def _load(self, contents: bytes | str) -> None:
+        try:
+            if isinstance(contents, str):
+                raise ConfigError(contents)
+            self._install(self._listed + (parse_keys_file(contents) if self._path else []))
+        except ConfigError as error:
+            raise ConfigError(f"{FILE_VARIABLE} ({self._path}): {error}") from None
+
+    def _install(self, entries: list[Entry]) -> None:
+        by_name: dict[str, Key] = {}
+        by_digest: dict[bytes, Key] = {}
+        for entry in entries:
+            if entry.name in by_name:
+                raise ConfigError(f"two entries have the name {entry.name!r}")
+            # The file may give a name and quotas to a key that is also in the variable.
+            if (twin := by_digest.get(entry.digest)) is not None:
+                if not any(twin.name == listed.name for listed in self._listed):
+                    raise ConfigError(f"{twin.name!r} and {entry.name!r} have the same key")
+                del by_name[twin.name]
+            by_name[entry.name] = by_digest[entry.digest] = Key(
+                name=entry.name,
+                cache_salt="" if self._share_cache else _cache_salt(entry),
+                priority=entry.priority,
+                max_open_requests=entry.max_open_requests,
+                tokens_per_minute=entry.tokens_per_minute,
+            )
+        self.by_name, self._by_digest = by_name, by_digest
+
+
+def _listed_entries() -> list[Entry]:
+    """The keys in `KIMI_API_KEYS`, named by their position."""
+    listed = os.environ.get(KEYS_VARIABLE)
+    keys = dict.fromkeys(key.strip() for key in (listed or "").split(",") if key.strip())
+    if listed is not None and not keys:  # an empty Secret must not open the server
+        raise ConfigError(f"{KEYS_VARIABLE} is set but holds no key; unset it to serve without")
+    return [Entry(name=f"env-{number}", key=key) for number, key in enumerate(keys, 1)]
+
+
+def _cache_salt(entry: Entry) -> str:
+    owner = b"group" + entry.cache_group.encode() if entry.cache_group else b"salt" + entry.digest
+    return sha256(owner).hexdigest()[:32]

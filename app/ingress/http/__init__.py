@@ -1,0 +1,1 @@
+"""The HTTP side of the Ingress: routes, bodies and responses."""

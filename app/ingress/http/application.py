@@ -1,0 +1,133 @@
+"""The ASGI application. It checks the key, calls the route, and accounts for the request."""
+
+import asyncio
+import contextlib
+import logging
+
+from starlette.types import Receive, Scope, Send
+
+from app.api.registry import APIS
+from app.cluster.ray_compat import set_request_id
+from app.config.settings import Settings
+from app.ingress.access.keys import Keys
+from app.ingress.access.quotas import Quotas
+from app.ingress.http.cors import Cors
+from app.ingress.http.exchange import Exchange, SlowClient
+from app.ingress.http.routes import Route, Routes
+from app.ingress.pipeline import Pipeline
+from app.ingress.stages import Stages
+from app.ingress.telemetry.metrics import IngressMetrics
+from app.ingress.telemetry.record import Ending, RequestRecord
+from app.protocol.errors import ApiError, ErrorCode
+from app.util import tracing
+
+TICK_S = 1.0
+FAREWELL_S = 2.0  # how long open requests get to send their error when the server stops
+logger = logging.getLogger("ray.serve")
+_FILE_ONLY = {"log_to_stderr": False}
+
+
+class Application:
+    def __init__(self, settings: Settings, stages: Stages) -> None:
+        self.keys = Keys(settings.share_cache_between_keys)
+        self.quotas = Quotas(self.keys)
+        self._settings, self._metrics = settings, IngressMetrics()
+        self._pipeline = Pipeline(settings, stages, self.quotas, self._metrics)
+        self._routes = Routes(settings, stages, self._pipeline)
+        self._cors = Cors(settings.cors_origins)
+        self._requests: set[RequestRecord] = set()
+        self._stopping = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send)
+        exchange.response_headers += self._cors.headers(exchange.headers)
+        if exchange.method == "OPTIONS" and self._cors.allows(exchange.headers):
+            exchange.response_headers += self._cors.preflight_headers(exchange.headers)
+            return await exchange.respond(b"")  # a browser sends no key with a preflight
+        set_request_id(exchange.id)
+        route = self._routes.find(exchange.path)
+        with _span(exchange, route) as span:
+            request = RequestRecord(exchange, route.api, span.traceparent)
+            self._requests.add(request)
+            try:
+                await self._answer(request, route)
+            finally:
+                self._requests.remove(request)
+                self._account(request, route, span)
+
+    async def tick_forever(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            try:
+                self.tick(TICK_S)
+            except Exception:  # the streams matter more than the metrics
+                logger.exception("The Ingress's periodic work failed")
+
+    def tick(self, period_s: float) -> None:
+        """One timer does the periodic work of every request, so that a token costs none."""
+        for request in self._requests:
+            request.exchange.tick(period_s, self._settings.slow_client_timeout_s)
+            if request.key.tokens_per_minute:
+                self.quotas.charge(request.key.name, request.take_uncharged_tokens(ended=False))
+        self._metrics.flush(
+            open_count=self._pipeline.admission.open, keys_file_broken=self.keys.file_is_broken
+        )
+
+    async def end_requests(self) -> None:
+        """Ends every open request with an error, and refuses later ones."""
+        self._stopping = True
+        for request in self._requests:
+            request.exchange.interrupt(_shutting_down())
+        for _ in range(20):
+            if self._requests:
+                await asyncio.sleep(FAREWELL_S / 20)
+
+    async def _answer(self, request: RequestRecord, route: Route) -> None:
+        exchange = request.exchange
+        try:
+            async with exchange.interruptible():
+                await self._call(request, route)
+            request.ending = Ending.OK
+        except SlowClient:
+            request.ending = Ending.SLOW_CLIENT
+        except Exception as error:
+            if not isinstance(error, ApiError):
+                logger.exception("Request %s failed", exchange.id)
+                error = ApiError(500, f"The server failed. Its log has request {exchange.id}.")
+            request.fail(error)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._settings.slow_client_timeout_s):
+                    await exchange.fail(error, APIS[route.api].writer)
+
+    async def _call(self, request: RequestRecord, route: Route) -> None:
+        exchange = request.exchange
+        if route.needs_key:
+            request.key = self.keys.identify(exchange.headers)
+        if self._stopping:
+            raise _shutting_down()
+        if route.methods and exchange.method not in route.methods:
+            exchange.response_headers.append((b"allow", ", ".join(route.methods).encode()))
+            raise ApiError(405, f"This route takes {route.methods[0]}.")
+        if (body := await route.handler(request)) is not None:
+            await exchange.respond(body)
+
+    def _account(self, request: RequestRecord, route: Route, span: tracing.Span) -> None:
+        if request.exchange.method not in ("GET", "HEAD", "OPTIONS"):
+            self.quotas.charge(request.key.name, request.take_uncharged_tokens(ended=True))
+            self._metrics.count(request)
+        if not (route.polled and request.ending is Ending.OK):
+            logger.info(request.log_line(), extra=_FILE_ONLY)
+        if span:
+            span.set(request.span_attributes(self._settings.model_name))
+            if request.error:
+                span.fail(str(request.error.code or request.error.status))
+
+
+def _span(exchange: Exchange, route: Route) -> tracing.Span:
+    if exchange.method == "POST" and "POST" in route.methods:
+        return tracing.request_span(f"POST {exchange.path}", exchange.headers)
+    return tracing.NO_SPAN
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down.", code=ErrorCode.SHUTTING_DOWN)

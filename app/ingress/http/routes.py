@@ -1,0 +1,105 @@
+"""The route table, and the handlers that need no pipeline."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import cache
+
+from msgspec.json import encode
+
+from app.api.openapi import openapi_document
+from app.api.registry import APIS
+from app.api.tokens import DETOKENIZE, tokenizer_info
+from app.config.settings import Settings
+from app.ingress.catalog import Catalog, versions
+from app.ingress.pipeline import Pipeline
+from app.ingress.stages import Stages
+from app.ingress.telemetry import cluster_metrics
+from app.ingress.telemetry.record import RequestRecord
+from app.protocol.errors import ApiError, ErrorCode
+
+_ONE_MODEL = "/v1/models/"
+
+
+@dataclass(frozen=True)
+class Route:
+    methods: tuple[str, ...]
+    handler: Callable[[RequestRecord], Awaitable[bytes | None]]  # JSON to send, unless it has sent
+    api: str = "chat"  # whose format the request and its errors have
+    needs_key: bool = True
+    polled: bool = False  # by machines, so a success is not logged
+
+
+class Routes:
+    def __init__(self, settings: Settings, stages: Stages, pipeline: Pipeline) -> None:
+        self._stages, self._pipeline, self._family = stages, pipeline, settings.model_family
+        self._catalog, self._cluster = Catalog(settings), cluster_metrics.ClusterMetrics()
+        get, post = ("GET", "HEAD"), ("POST",)
+        self._table = {
+            **{api.path: Route(post, pipeline.complete, name) for name, api in APIS.items()},
+            "/tokenize": Route(post, self._tokenize),
+            "/detokenize": Route(post, self._detokenize),
+            "/tokenizer_info": Route(get, self._tokenizer_info),
+            "/v1/tokenizers/estimate-token-count": Route(post, self._estimate_tokens),
+            "/v1/messages/count_tokens": Route(post, self._count_tokens, "messages"),
+            "/v1/models": Route(get, self._models),
+            _ONE_MODEL + "{name}": Route(get, self._model),
+            "/version": Route(get, self._version),
+            "/openapi.json": Route(get, self._openapi),
+            "/metrics": Route(get, self._metrics, polled=True),
+            "/health": Route(get, self._health, needs_key=False, polled=True),
+        }
+        self._unknown = Route((), self._no_such_route)
+
+    def find(self, path: str) -> Route:
+        pattern = _ONE_MODEL + "{name}" if path.startswith(_ONE_MODEL) else path
+        return self._table.get(pattern, self._unknown)
+
+    async def _no_such_route(self, request: RequestRecord) -> None:
+        raise ApiError(404, f"No such route. There are {', '.join(self._table)}.")
+
+    async def _tokenize(self, request: RequestRecord) -> bytes:
+        ids = (await self._pipeline.tokenize(request, request.api))["tokens"]
+        context_length = await self._stages.known_context_length()
+        return encode({"count": len(ids), "max_model_len": context_length, "tokens": ids})
+
+    async def _estimate_tokens(self, request: RequestRecord) -> bytes:
+        return encode({"data": {"total_tokens": await self._count(request)}})
+
+    async def _count_tokens(self, request: RequestRecord) -> bytes:
+        return encode({"input_tokens": await self._count(request)})
+
+    async def _count(self, request: RequestRecord) -> int:
+        return (await self._pipeline.tokenize(request, request.api, count_only=True))["counted"]
+
+    async def _detokenize(self, request: RequestRecord) -> bytes:
+        return encode(await self._pipeline.tokenize(request, DETOKENIZE))
+
+    async def _tokenizer_info(self, request: RequestRecord) -> bytes:
+        return encode(tokenizer_info(self._family))
+
+    async def _models(self, request: RequestRecord) -> bytes:
+        return encode(self._catalog.models(await self._stages.known_context_length()))
+
+    async def _model(self, request: RequestRecord) -> bytes:
+        name = request.exchange.path.removeprefix(_ONE_MODEL)
+        return encode(self._catalog.model(name, await self._stages.known_context_length()))
+
+    async def _version(self, request: RequestRecord) -> bytes:
+        return encode(versions())
+
+    async def _openapi(self, request: RequestRecord) -> bytes:
+        return _openapi_json()
+
+    async def _metrics(self, request: RequestRecord) -> None:
+        page = await self._cluster.page()
+        await request.exchange.respond(page, content_type=cluster_metrics.CONTENT_TYPE)
+
+    async def _health(self, request: RequestRecord) -> bytes:
+        if await self._stages.probe() is None:
+            raise ApiError(503, "A stage has no working replica.", code=ErrorCode.UNAVAILABLE)
+        return b'{"status":"ok"}'
+
+
+@cache
+def _openapi_json() -> bytes:
+    return encode(openapi_document(versions()["version"]))

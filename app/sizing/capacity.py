@@ -1,0 +1,153 @@
+"""What `check` says of a layout: whether it can run, and how many agents its cache holds."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from app.admission.ledger import FILL
+from app.protocol.errors import ConfigError
+from app.sizing.hardware import GIB, Layout, offload_bytes
+
+AGENT_TOKENS = 100_000  # the mean context of real coding agents; docs/sizing.md has the source
+HOST_MEMORY_GIB = 700  # what a published K3 deployment gives each GPU node
+SHARED_MEMORY_GIB = 64
+SUGGESTED_OFFLOAD_GIB_PER_GPU = 125
+MAX_PARALLEL_SIZE = 64
+
+
+def layout_faults(layout: Layout, gpus_per_node: int) -> Iterator[str]:
+    """What vLLM would refuse, whatever the GPU."""
+    engine, model, topology = layout.engine, layout.model, layout.topology
+    tensor = topology.tensor_parallel_size
+    if not engine.get("trust_remote_code"):
+        yield "Kimi's checkpoints need their own code: set args.engine.trust_remote_code to true"
+    if model.attention_heads and model.attention_heads % tensor:
+        yield f"tensor_parallel_size must divide the {model.attention_heads} attention heads"
+    if tensor * topology.prefill_context_parallel_size % topology.decode_context_parallel_size:
+        yield "decode_context_parallel_size must divide tensor_parallel_size"
+    if layout.uses_nixl and topology.decode_context_parallel_size not in (1, tensor):
+        yield "with args.prefill, decode_context_parallel_size must be 1 or tensor_parallel_size"
+    if topology.is_gang and tensor < gpus_per_node and gpus_per_node % tensor:
+        yield f"a gang's ranks of {tensor} GPUs do not fill nodes of {gpus_per_node}"
+    if tensor > gpus_per_node:
+        yield (
+            f"{tensor} tensor-parallel GPUs do not fit on one node: set tensor_parallel_size to "
+            f"{gpus_per_node} and pipeline_parallel_size to "
+            f"{math.ceil(topology.gpus / gpus_per_node)}"
+        )
+    if context_length(layout) > model.context_length:
+        yield f"the model's context is {model.context_length} tokens: lower max_model_len"
+    if engine.get("language_model_only") and "mm_encoder_tp_mode" in engine:
+        yield "set only one of mm_encoder_tp_mode and language_model_only"
+    utilization = engine.get("gpu_memory_utilization")
+    if utilization is not None and not 0 < utilization <= 1:
+        yield "gpu_memory_utilization must be above 0 and at most 1"
+
+
+def context_length(layout: Layout) -> int:
+    """-1 asks vLLM for the longest that fits."""
+    context = layout.engine.get("max_model_len") or layout.model.context_length
+    if type(context) is not int:
+        raise ConfigError("args.engine.max_model_len must be an integer")
+    return context
+
+
+def node_needs(layout: Layout, gpus_per_node: int) -> Iterator[str]:
+    topology, unit = layout.topology, unit_of(layout)
+    nodes = math.ceil(topology.gang_gpus / gpus_per_node)
+    replicas = replicas_per_node(layout, gpus_per_node)
+    offload_gib = math.ceil(offload_bytes(layout.engine) / GIB * replicas)
+    ranks = f" x data {topology.data_parallel_size}" if unit == "gang" else ""
+    yield (
+        f"GPUs:     {topology.gang_gpus} per {unit} (tensor {topology.tensor_parallel_size} x "
+        f"pipeline {topology.pipeline_parallel_size}{ranks})"
+    )
+    yield f"Nodes:    {nodes} per {unit}"
+    yield (
+        f"Disk:     {math.ceil(layout.weights_gb * 1.1)} GB, for {layout.weights_gb} GB of weights"
+        + (", the draft model's included" if layout.draft.weights_gb else "")
+    )
+    yield (
+        f"Memory:   {HOST_MEMORY_GIB + offload_gib:,} GiB per GPU node, "
+        f"{SHARED_MEMORY_GIB + offload_gib:,} GiB of it shared; 8 GiB per CPU node"
+    )
+
+
+def replicas_per_node(layout: Layout, gpus_per_node: int) -> float:
+    """A fraction for a replica that spans nodes."""
+    gpus = layout.topology.gpus
+    return gpus_per_node // gpus or 1 / math.ceil(gpus / gpus_per_node)
+
+
+def unit_of(layout: Layout) -> str:
+    """What the deployment grows by."""
+    return "gang" if layout.topology.is_gang else "replica"
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """A layout on one type of GPU."""
+
+    layout: Layout
+    memory_gib: float
+    agent_tokens: int = AGENT_TOKENS
+
+    @property
+    def agents(self) -> int:
+        """How many agents one replica keeps cached between their turns."""
+        return int(self.layout.cache_tokens(self.memory_gib) * FILL / self.agent_tokens)
+
+    def cache_report(self) -> Iterator[str]:
+        """Raises a ConfigError with the fix if the weights or one full context do not fit."""
+        layout, free_gib = self.layout, self.layout.free_gib(self.memory_gib)
+        if free_gib <= 0:
+            raise ConfigError(self._fix_for_weights())
+        tokens, context = layout.gpu_cache_tokens(self.memory_gib), context_length(layout)
+        yield (
+            f"Cache:    about {tokens:,} tokens ({free_gib:.0f} GiB per GPU after the weights, "
+            f"at a utilization of {layout.utilization:g})"
+        )
+        if tokens < context:
+            raise ConfigError(
+                f"one full context of {context:,} tokens does not fit in the cache. Lower "
+                "max_model_len, set kv_cache_dtype to fp8, or raise decode_context_parallel_size"
+            )
+        if host_tokens := layout.host_cache_tokens:
+            verdict = "" if host_tokens > tokens else ", which is too few to add anything"
+            yield f"Offload:  about {host_tokens:,} tokens in host memory{verdict}"
+        if context > 0:
+            yield f"Context:  {context:,} tokens fit, and {tokens - context:,} remain for others"
+
+    def agents_report(self) -> Iterator[str]:
+        ranks = self.layout.topology.data_parallel_size
+        gang = f" ({ranks * self.agents} per gang)" if ranks > 1 else ""
+        yield (
+            f"Agents:   about {self.agents} per replica{gang}, at {self.agent_tokens:,} tokens each"
+        )
+        for key, value in self._changes():
+            changed = self.layout.with_arguments(**{key: value})
+            agents = Capacity(changed, self.memory_gib, self.agent_tokens).agents
+            if agents > self.agents * 1.1:
+                yield f"          about {agents} with args.engine.{key}: {value}"
+
+    def _changes(self) -> Iterator[tuple[str, object]]:
+        """The settings that may raise the number of agents."""
+        engine = self.layout.engine
+        yield "decode_context_parallel_size", self.layout.topology.tensor_parallel_size
+        if not engine.get("kv_transfer_config"):
+            present = engine.get("kv_offloading_size") or 0
+            suggested = SUGGESTED_OFFLOAD_GIB_PER_GPU * self.layout.topology.gpus
+            yield "kv_offloading_size", max(suggested, round(1.5 * present))
+        if engine.get("attention_backend") != "FLASH_ATTN_MLA":  # which has no fp8
+            yield "kv_cache_dtype", "fp8"
+
+    def _fix_for_weights(self) -> str:
+        layout = self.layout
+        key = "data_parallel_size" if unit_of(layout) == "gang" else "pipeline_parallel_size"
+        for size in range(getattr(layout.topology, key) + 1, MAX_PARALLEL_SIZE + 1):
+            if layout.with_arguments(**{key: size}).free_gib(self.memory_gib) > 0:
+                return (
+                    f"the weights do not fit: each GPU is {-layout.free_gib(self.memory_gib):.0f} "
+                    f"GiB short. Use larger GPUs, or raise args.engine.{key} to at least {size}"
+                )
+        return "the weights do not fit on any number of these GPUs: use larger ones"

@@ -1,0 +1,1 @@
+"""The replay worker, which plays scripted Kimi tokens in the time that GPUs would take."""

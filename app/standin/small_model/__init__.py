@@ -1,0 +1,1 @@
+"""A small real model on the CPU, in Kimi's place."""

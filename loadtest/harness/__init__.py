@@ -1,0 +1,1 @@
+"""What the load tests and the end-to-end tests share."""
