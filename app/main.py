@@ -60,8 +60,8 @@ def _deployment(kind: type, settings: Settings) -> serve.Deployment:
         options["user_config"] = live_values(settings)
     else:
         options = {
-            # A stand-in worker is meant for one small machine, where every stage must fit.
-            "ray_actor_options": {"num_cpus": 1 if settings.worker == "gpu" else 0.1},
+            # A worker without GPUs is meant for one small machine, where every stage must fit.
+            "ray_actor_options": {"num_cpus": 1 if settings.needs_gpus else 0.1},
             "max_surge_percent": 100,  # a new replica starts before the old one drains
         }
     variables = {name: os.environ.get(name, value) for name, value in REPLICA_VARIABLES.items()}

@@ -5,6 +5,12 @@ import pytest
 SHARED_SERVERS = ("server", "k3", "pair", "split", "gangs")
 
 
+@pytest.fixture
+def anyio_backend():
+    """Makes anyio's plugin run each test that is a coroutine."""
+    return "asyncio"
+
+
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the long soak tests")
 

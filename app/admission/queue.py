@@ -1,12 +1,12 @@
 """Waiting for a place in the KV cache. `ledger.py` decides who gets one."""
 
 import asyncio
-import time
 from collections.abc import Callable
 
 from app.admission.ledger import Census, Ledger, Ticket
 from app.protocol.messages import EngineRequest
 from app.protocol.stream import Outcome
+from app.util.clock import Clock
 
 MAX_WAITING = 1_000  # each holds its prompt in memory
 RETRY_GRACE_S = 5.0  # how long a request that was sent away still keeps others behind it
@@ -14,8 +14,8 @@ RECHECK_S = 1.0  # places also free up by expiring
 
 
 class ConversationQueue:
-    def __init__(self, cache_tokens: int, speed: float = 1.0) -> None:
-        self._ledger, self._speed = Ledger(cache_tokens), speed
+    def __init__(self, cache_tokens: int, clock: Clock) -> None:
+        self._ledger, self._clock = Ledger(cache_tokens), clock
         self._admissions: dict[Ticket, asyncio.Event] = {}
         self._timer: asyncio.TimerHandle | None = None
 
@@ -68,7 +68,7 @@ class ConversationQueue:
             for ticket in self._ledger.admit_waiting(self._now()):
                 self._admissions[ticket].set()
             loop = asyncio.get_running_loop()
-            self._timer = loop.call_later(RECHECK_S / self._speed, self._admit_waiting)
+            self._timer = loop.call_later(self._clock.real_seconds(RECHECK_S), self._admit_waiting)
 
     def _now(self) -> float:
-        return time.monotonic() * self._speed
+        return self._clock.now()

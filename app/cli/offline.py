@@ -9,9 +9,11 @@ from app.api.writer import ReplyWriter
 from app.config.settings import Settings, load_settings
 from app.kimi.families import FAMILIES
 from app.protocol.errors import ApiError, ConfigError
+from app.util.plugins import load_plugins
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    load_plugins()
     parser.add_argument("--family", required=True, choices=FAMILIES)
     parser.add_argument("--tokenizer", metavar="DIR", help="or a hub name; default $KIMI_TOKENIZER")
 

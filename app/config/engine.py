@@ -23,10 +23,8 @@ class EngineSettings(ModelSettings):
 
     @property
     def reserved_gpus(self) -> int:
-        """The GPUs that Ray sets aside for one replica. A stand-in worker needs none, unless it
-        runs under vLLM's Ray executor."""
-        uses_ray = self.engine.get("distributed_executor_backend") == "ray"
-        return self.topology.gpus if self.worker == "gpu" or uses_ray else 0
+        """The GPUs that Ray sets aside for one replica."""
+        return self.topology.gpus
 
     @property
     def max_running_requests(self) -> int:

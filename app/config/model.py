@@ -1,10 +1,11 @@
 """The keys of `args` that say which model is served. Most stages need them."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from app.kimi.families import FAMILIES, Family
+from app.config.worker import Worker
+from app.kimi.families import Family, family_named
 from app.kimi.vocabulary import is_hub_name
 
 OUR_KEY = "kimi_serve"  # in vLLM's `additional_config`, which reaches the core and the workers
@@ -20,16 +21,16 @@ class HubRepository(NamedTuple):
     needs_weights: bool  # otherwise only the tokenizer's files are read
 
 
-class ModelSettings(StrictModel):
+class ModelSettings(StrictModel, Worker):
     model: str = Field(min_length=1)
     tokenizer: str | None = None
     family: str | None = None
-    worker: Literal["gpu", "cpu", "replay"] = "gpu"
+    worker: str = "gpu"
     engine: dict[str, Any] = {}  # vLLM's engine arguments
 
     @property
     def model_family(self) -> Family:
-        return FAMILIES[self.family or ""]
+        return family_named(self.family or "")
 
     @property
     def revision(self) -> str | None:
@@ -51,12 +52,11 @@ class ModelSettings(StrictModel):
     def hub_repositories(self) -> list[HubRepository]:
         """What must be in the hub's cache for an offline start. Folders are left out."""
         needs_weights = {(self.tokenizer or self.model, self.tokenizer_revision): False}
-        if self.worker != "replay":
-            if tokenizer := self.engine.get("tokenizer"):
-                needs_weights[tokenizer, self.engine.get("tokenizer_revision")] = False
-            needs_weights[self.model, self.revision] = True
+        if tokenizer := self.engine.get("tokenizer"):
+            needs_weights[tokenizer, self.engine.get("tokenizer_revision")] = False
+        needs_weights[self.model, self.revision] = True
         speculation = self.engine.get("speculative_config") or {}
-        if self.worker == "gpu" and speculation.get("model"):
+        if speculation.get("model"):
             needs_weights[speculation["model"], speculation.get("revision")] = True
         return [
             HubRepository(name, revision, weights)

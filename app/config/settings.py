@@ -14,10 +14,10 @@ from app.config.engine import EngineSettings
 from app.config.ingress import IngressSettings
 from app.config.prefill import blaming_prefill, with_nixl
 from app.config.renderer import RendererSettings
-from app.config.replay import ReplaySettings
 from app.config.transport import TransportSettings
 from app.kimi.families import FAMILIES, family_from_name
 from app.protocol.errors import ConfigError
+from app.util.plugins import load_plugins
 
 # vLLM's HTTP front end reads these, and this server does not use it.
 _INEFFECTIVE = {
@@ -37,15 +37,8 @@ _ENGINE_TYPES: dict[str, Any] = {
 }
 
 
-class Settings(
-    EngineSettings, IngressSettings, RendererSettings, ReplaySettings, TransportSettings
-):
+class Settings(EngineSettings, IngressSettings, RendererSettings, TransportSettings):
     """Every key of `args`. `docs/configuration.md` explains each."""
-
-    @property
-    def reserved_gpus(self) -> int:
-        """With `replay_hardware`, the GPUs are only modelled."""
-        return 0 if self.worker == "replay" and self.replay_hardware else super().reserved_gpus
 
     @property
     def ineffective_arguments(self) -> list[str]:
@@ -68,12 +61,20 @@ class Settings(
         return own
 
 
+WORKERS: dict[str, type[Settings]] = {"gpu": Settings}  # by `args.worker`; plugins add theirs
+
+
 def load_settings(args: dict[str, Any]) -> Settings:
     """Validates `args`, and fills in the tokenizer and the family."""
+    load_plugins()
+    worker = args.get("worker", "gpu")
+    if not isinstance(worker, str) or worker not in WORKERS:
+        raise ConfigError(f"args.worker is {worker!r}; use one of {', '.join(WORKERS)}")
     try:
-        settings = Settings.model_validate(args)
+        settings = WORKERS[worker].model_validate(args)
     except ValidationError as error:
-        raise ConfigError("; ".join(map(_explain, error.errors()))) from None
+        problems = (_explain(problem, WORKERS[worker]) for problem in error.errors())
+        raise ConfigError("; ".join(problems)) from None
     _check_engine_arguments(settings)
     _limit_context_parallelism(settings)
     if settings.prefill:
@@ -112,10 +113,12 @@ def _limit_context_parallelism(settings: Settings) -> None:
         settings.engine = settings.engine | {"decode_context_parallel_size": ranks}
 
 
-def _explain(error: ErrorDetails) -> str:
+def _explain(error: ErrorDetails, section: Any) -> str:
     *parents, key = map(str, ("args", *error["loc"]))
     if error["type"] == "extra_forbidden":
-        section: Any = Settings
+        for worker, kind in WORKERS.items():
+            if parents == ["args"] and key in kind.model_fields:
+                return f"args.{key} needs `worker: {worker}`"
         for parent in parents[1:]:
             annotation = section.model_fields[parent].annotation
             section = next(iter(get_args(annotation)), annotation)  # it may be optional

@@ -9,7 +9,6 @@ from app.config.engine import EngineSettings
 from app.config.ingress import IngressSettings
 from app.config.model import ModelSettings
 from app.config.renderer import RendererSettings
-from app.config.replay import ReplaySettings
 from app.config.settings import Settings
 from app.config.transport import TransportSettings
 
@@ -40,10 +39,9 @@ RESTART_KEYS: dict[Stage, set[str]] = {
     Stage.PARSER: {
         *_MODEL,
         *TransportSettings.model_fields,
-        "replay_speed",
         "limits.schema_expansion",
     },
-    **{stage: {*_MODEL, *ReplaySettings.model_fields} for stage in VLLM_STAGES},
+    **dict.fromkeys(VLLM_STAGES, _MODEL),
 }
 
 
@@ -68,5 +66,8 @@ def stage_version(stage: Stage, settings: Settings) -> str:
     """A digest of the settings that the stage's replicas cannot change while they run."""
     values = settings.model_dump(mode="json")
     values |= {f"limits.{key}": value for key, value in values["limits"].items()}
-    own = {key: values[key] for key in RESTART_KEYS[stage]}
+    keys = RESTART_KEYS[stage]
+    if stage in (*VLLM_STAGES, Stage.PARSER):  # they run the worker, or keep its time
+        keys = keys | (type(settings).model_fields.keys() - Settings.model_fields.keys())
+    own = {key: values[key] for key in keys}
     return hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()

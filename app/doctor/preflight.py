@@ -40,7 +40,7 @@ class Finding(NamedTuple):
 
 def check_node(settings: EngineSettings) -> None:
     """Logs each warning, and raises ConfigError with the fix for all that cannot work."""
-    if settings.worker != "gpu" or os.environ.get(SKIP_VARIABLE) == "1":
+    if not settings.needs_gpus or os.environ.get(SKIP_VARIABLE) == "1":
         return
     failures = []
     for subject, verdict, text in examine(settings, inspect_node()):

@@ -14,7 +14,6 @@ from app.protocol.errors import too_long
 from app.protocol.messages import EngineInfo, EngineRequest, Generation
 from app.protocol.stream import Address, Interrupted, Outcome, Waiting
 from app.scaling import PRESSURE, pressure
-from app.standin import seam
 from app.transport.outbox import Sender
 from app.transport.picker import Route
 from app.util import metrics, process, tracing
@@ -26,7 +25,7 @@ class EngineService(CoreService):
     ) -> None:
         super().__init__(settings, core)
         self._remote_prefill = remote_prefill
-        self._conversations = ConversationQueue(core.info.cache_tokens, seam.time_speed(settings))
+        self._conversations = ConversationQueue(core.info.cache_tokens, settings.clock)
         self._turns: set[Turn] = set()
         self._flush_timer: asyncio.TimerHandle | None = None
         self._has_unsent = False

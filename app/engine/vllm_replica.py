@@ -13,7 +13,6 @@ from app.doctor.preflight import check_node
 from app.engine import gang
 from app.engine.ports import reserve_port
 from app.engine.vllm.arguments import engine_config
-from app.standin import seam
 from app.transport.picker import GANG
 from app.util import process, tracing
 
@@ -26,8 +25,8 @@ logger = logging.getLogger("ray.serve")
 class VllmReplica:
     async def _load_model(self, settings: Settings) -> "Client":
         self._gang = member = serve.get_replica_context().gang_context
-        if notice := seam.notice(settings):
-            logger.warning(notice)
+        if settings.notice:
+            logger.warning(settings.notice)
         tracing.start_exporter()
         await asyncio.to_thread(check_node, settings)
         rank_arguments = await gang.join(member, settings.load_timeout_s) if member else {}
@@ -63,5 +62,5 @@ def _configure_nixl(settings: Settings, rank: int) -> None:
     """Replicas can share a node, so each needs a port of its own. vLLM adds the rank to it."""
     host = os.environ.setdefault("VLLM_NIXL_SIDE_CHANNEL_HOST", node_address())
     os.environ["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(reserve_port() - rank)
-    for name, value in seam.nixl_environment(settings, host).items():
+    for name, value in settings.nixl_environment(host).items():
         os.environ.setdefault(name, value)

@@ -6,6 +6,7 @@ from typing import Literal
 
 from app.kimi.formats import K2, K3, Format
 from app.protocol.conversation import Thinking
+from app.util.plugins import load_plugins
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,11 @@ _NAME_PATTERNS = {
     "k2-thinking": r"kimi.k2.thinking",
     "k2": r"kimi.k2.instruct",
 }
+
+
+def family_named(name: str) -> Family:
+    load_plugins()
+    return FAMILIES[name]
 
 
 def family_from_name(checkpoint: str) -> str | None:

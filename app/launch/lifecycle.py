@@ -62,7 +62,7 @@ def ready_lines(config: ConfigFile) -> list[str]:
         settings = load_settings(application["args"])
         prefix = (application.get("route_prefix") or "/").rstrip("/")
         model = settings.model
-        if settings.worker != "gpu":
+        if not settings.needs_gpus:
             model += f" on the {settings.worker} worker (NOT Kimi)"
         line = f"Ready at {origin}{prefix}/v1: {model}, served as {settings.model_name!r}"
         if engine := _describe_engine(name):

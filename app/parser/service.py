@@ -9,7 +9,6 @@ from app.parser.relay import Relay
 from app.parser.reply import Reply, ReplyResources
 from app.protocol.messages import EngineInfo, EngineRequest, Job
 from app.protocol.stream import Address, Outcome, Resuming, ToParser
-from app.standin import seam
 from app.transport.client import StageClient
 from app.transport.deployment import CallInterrupted, Deployment
 from app.transport.failover import prepare_retry
@@ -60,7 +59,7 @@ class ParserService:
         relay = Relay(job, reply, ingress, journal)
         if journal:
             ingress.send(Resuming(ingress.stream, engine_lost=False))
-        speed = seam.time_speed(self._settings)
+        speed = 1 / self._settings.clock.real_seconds(1)
         policy = RetryPolicy("Engine", self._settings, job.affinity, bool(journal), speed)
         try:
             with tracing.span("Parser", job.context.traceparent):

@@ -22,7 +22,6 @@ from app.renderer.affinity import conversation_affinity, raw_affinity
 from app.renderer.grammars import Grammars
 from app.renderer.history import Histories
 from app.renderer.prompts import UNLIMITED, Prompt, PromptBuilder
-from app.standin import seam
 
 MIN_PRIORITY = -1_000
 
@@ -78,7 +77,9 @@ class JobBuilder:
         demands = self._demands(request.conversation)
         if demands.need_grammar and _outlasts_its_turn(sampling):
             request.adaptations.record(Adaptation.GRAMMAR_DROPPED)
-        seam.adapt_generation(self._settings, self.vocabulary, request, demands, generation)
+        if request.replay is not None and self._settings.worker != "replay":
+            raise invalid("replay", "only a server with the replay worker takes this field")
+        self._settings.adapt_generation(request, demands, generation)
         priority = submission.context.caller.priority
         if request.priority is not None:
             priority = min(priority, max(request.priority, MIN_PRIORITY))

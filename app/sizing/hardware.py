@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from app.config.prefill import NIXL
 from app.config.topology import Topology
 from app.protocol.errors import ConfigError
 
@@ -24,7 +25,6 @@ OVERHEAD_GIB = 10.3
 # A guess. It matters only as the utilization nears 1.
 RESERVE_GIB = 4.0
 MLA_BYTES_PER_LAYER = (512 + 64) * 2  # per token in BF16: the latent vector and the rotary key
-NIXL = "NixlConnector"
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,15 @@ WORKERS = {
 }
 
 
+def register() -> None:
+    """The `kimi_serve.plugins` entry point."""
+    from app.config import settings
+    from app.standin.replay.settings import ReplaySettings
+    from app.standin.settings import StandInSettings
+
+    settings.WORKERS.update(cpu=StandInSettings, replay=ReplaySettings)
+
+
 def platform_plugin() -> str | None:
     if os.environ.get(WORKER_VARIABLE) not in WORKERS:
         return None

@@ -5,7 +5,7 @@ import math
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -17,6 +17,9 @@ from app.sizing.hardware import gpu_memory_gib, offload_bytes
 from app.sizing.step_time import DraftCounts, StepTime
 from app.standin import WORKER_VARIABLE
 from app.standin.options import HEAD_SIZE, KV_BYTES_PER_TOKEN, Options
+
+if TYPE_CHECKING:
+    from app.standin.replay.settings import ReplaySettings
 
 Arguments = dict[str, Any]
 
@@ -41,29 +44,35 @@ _SPEED_PER_FUSED_STEP = 3
 _MAX_FUSED_STEPS = 8
 
 
-def standin_engine_args(settings: Settings, arguments: Arguments) -> Arguments:
-    """Takes and returns plain JSON values, so `vllm serve` can be given the result too.
+def small_model_arguments(settings: Settings, arguments: Arguments) -> Arguments:
+    if offload_bytes(arguments):
+        raise ConfigError("args.engine asks for KV offload, which needs the gpu or replay worker")
+    if settings.prefill or settings.topology.is_gang:
+        raise ConfigError("args.prefill and data_parallel_size need the gpu or replay worker")
+    return _on_cpu_platform(settings, arguments, _options(settings, arguments))
 
-    It also selects the stand-in platform for this process, so call it before importing vLLM.
-    """
-    os.environ[WORKER_VARIABLE] = settings.worker
-    options = Options(
+
+def replay_arguments(settings: "ReplaySettings", arguments: Arguments) -> Arguments:
+    """Takes and returns plain JSON values, so `vllm serve` can be given the result too."""
+    options = _options(settings, arguments)
+    options.step_ms, options.speed = settings.replay_step_ms, settings.replay_speed
+    options.draft_acceptance = settings.replay_draft_acceptance
+    additional = {"additional_config": arguments.get("additional_config", {})}
+    return _on_cpu_platform(settings, _for_replay(settings, options) | additional, options)
+
+
+def _options(settings: Settings, arguments: Arguments) -> Options:
+    return Options(
         vocabulary=settings.vocabulary_source,
         family=settings.model_family.name,
-        step_ms=settings.replay_step_ms,
-        speed=settings.replay_speed,
-        draft_acceptance=settings.replay_draft_acceptance,
         checkpoint=settings.model,
         engine={key: value for key, value in arguments.items() if key != "additional_config"},
     )
-    if settings.worker == "replay":
-        arguments = _for_replay(settings, options) | {
-            "additional_config": arguments.get("additional_config", {})
-        }
-    elif offload_bytes(arguments):
-        raise ConfigError("args.engine asks for KV offload, which needs the gpu or replay worker")
-    elif settings.prefill or settings.topology.is_gang:
-        raise ConfigError("args.prefill and data_parallel_size need the gpu or replay worker")
+
+
+def _on_cpu_platform(settings: Settings, arguments: Arguments, options: Options) -> Arguments:
+    """Selects the stand-in platform for this process, so it must come before vLLM's import."""
+    os.environ[WORKER_VARIABLE] = settings.worker
     additional = arguments.get("additional_config", {})
     ours = additional.get(OUR_KEY, {}) | msgspec.to_builtins(options)
     return (
@@ -73,7 +82,7 @@ def standin_engine_args(settings: Settings, arguments: Arguments) -> Arguments:
     )
 
 
-def _for_replay(settings: Settings, options: Options) -> Arguments:
+def _for_replay(settings: "ReplaySettings", options: Options) -> Arguments:
     """Also fills in the part of `options` that follows from the hardware."""
     arguments = {key: value for key, value in options.engine.items() if key not in _GPU_ONLY}
     arguments["model"] = _weightless_model(settings)

@@ -7,24 +7,28 @@ from pathlib import Path
 import pytest
 
 APP = Path(__file__).parent.parent.parent / "app"
-PURE = {"protocol", "config", "schema", "kimi", "api"}
+PURE = {"protocol", "config", "schema", "kimi", "api", "sizing"}
 BASE = PURE | {"util"}
 STAGES = {"ingress", "renderer", "parser", "engine"}
+UNDER_STAGES = BASE | {"transport", "cluster", "admission", "doctor", "scaling"}
 MAY_IMPORT = {
     "protocol": {"kimi"},
     "util": {"protocol"},
     "schema": {"protocol"},
-    "config": {"protocol", "kimi"},
+    "config": {"protocol", "kimi", "util"},
     "kimi": {"protocol", "schema", "config", "util"},
     "api": BASE,
+    "sizing": BASE | {"admission"},
     "transport": BASE,
+    "doctor": BASE,
+    "cluster": BASE | {"transport"},
+    "admission": BASE | {"transport"},
     "standin": BASE,
-    **dict.fromkeys(STAGES, BASE | {"transport", "standin", "scaling"}),
+    **dict.fromkeys(STAGES, UNDER_STAGES),
     "scaling": set(),
-    "verify": BASE,
-    "launch": BASE | {"transport", "engine"},
-    "main": BASE | STAGES | {"transport", "launch"},
-    "cli": BASE | STAGES | {"transport", "launch", "verify"},
+    "launch": UNDER_STAGES,
+    "main": UNDER_STAGES | STAGES | {"launch"},
+    "cli": UNDER_STAGES | STAGES | {"launch"},
 }
 HEAVY = {"ray", "vllm", "torch", "asyncio"}
 COMPAT = {"ray": "app.cluster.ray_compat", "vllm": "app.engine.vllm.compat"}
@@ -72,12 +76,6 @@ def test_a_pure_package_reaches_no_ray_vllm_or_asyncio(pure):
     while more := set().union(*map(ours, reached)) - reached:
         reached |= more
     assert [(m, name) for m in reached for name in IMPORTS[m] if name.split(".")[0] in HEAVY] == []
-
-
-def test_the_stand_in_workers_are_reached_only_through_their_seam():
-    outside = [module for module in IMPORTS if package(module) != "standin"]
-    used = {other for module in outside for other in ours(module) if package(other) == "standin"}
-    assert used == {"app.standin.seam"}
 
 
 def test_private_names_of_other_libraries_are_used_only_in_the_compat_modules():

@@ -47,10 +47,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _report(settings: Settings, arguments: argparse.Namespace) -> Iterator[str]:
-    is_sized = settings.worker == "gpu" and settings.family in MODELS
+    is_sized = settings.needs_gpus and settings.family in MODELS
     _check_engine_arguments(settings)
     yield f"Model:    {settings.model} (family {settings.family})"
-    if settings.worker != "gpu":
+    if not settings.needs_gpus:
         yield f"Hardware: no GPU. The {settings.worker} worker is not Kimi."
     if is_sized:
         yield from _hardware(settings, arguments)

@@ -14,7 +14,7 @@ def run(arguments: argparse.Namespace) -> int:
     from app.doctor.preflight import Verdict, examine
 
     settings = load_config(arguments.config).settings
-    if settings.worker != "gpu":
+    if not settings.needs_gpus:
         print(f"The {settings.worker} worker needs no GPU, so there is nothing to check.")
         return 0
     findings = examine(settings, inspect_node())

@@ -1,1 +1,1 @@
-"""Token masks from llguidance, computed in vLLM's engine core process. Nothing here imports vLLM."""
+"""Token masks from llguidance, for vLLM's engine core process. Nothing here imports vLLM."""

@@ -9,7 +9,6 @@ from pydantic import TypeAdapter, ValidationError
 from app.config.model import OUR_KEY
 from app.config.settings import Settings, unknown_key
 from app.protocol.errors import ConfigError
-from app.standin.seam import standin_engine_args, worker_environment
 from app.util.quiet import quiet_warnings
 
 if TYPE_CHECKING:
@@ -36,7 +35,7 @@ _SET_BY_THE_GANG = {
 
 
 def plain_arguments(settings: Settings) -> Arguments:
-    """`args.engine` over our defaults, as JSON values. For a stand-in worker this selects vLLM's
+    """`args.engine` over our defaults, as JSON values. A plugin's worker may select vLLM's
     platform, so call it before anything imports vLLM."""
     for key in settings.engine.keys() & _SET_BY_US.keys():
         raise ConfigError(f"args.engine.{key} cannot be set: {_SET_BY_US[key]}")
@@ -65,7 +64,7 @@ def plain_arguments(settings: Settings) -> Arguments:
         arguments["kv_transfer_config"] = {"kv_load_failure_policy": "recompute"} | transfer
     ours = {"vocabulary": settings.vocabulary_source, "family": settings.family}
     arguments["additional_config"] = (arguments.get("additional_config") or {}) | {OUR_KEY: ours}
-    return arguments if settings.worker == "gpu" else standin_engine_args(settings, arguments)
+    return settings.engine_arguments(arguments)
 
 
 def checked_arguments(settings: Settings) -> Arguments:
@@ -100,7 +99,7 @@ def engine_config(settings: Settings, **rank_arguments: object) -> "VllmConfig":
     )
     config.scheduler_config.scheduler_cls = f"app.engine.vllm.scheduler.{scheduler}"
     parallel = config.parallel_config
-    if parallel.ray_runtime_env and (variables := worker_environment(settings)):
+    if parallel.ray_runtime_env and (variables := settings.worker_environment()):
         parallel.ray_runtime_env.setdefault("env_vars", {}).update(variables)
     return config
 

@@ -23,7 +23,7 @@ from app.engine.vllm.arguments import OUR_KEY
 from app.engine.vllm.compat import replace_grammar_backend
 from app.engine.vllm.grammar import CompactGrammarOutput, LocalBitmask, detach_grammar
 from app.engine.vllm.prefill_order import ShortPrefillsFirst
-from app.kimi.families import FAMILIES
+from app.kimi.families import family_named
 from app.kimi.vocabulary import load_vocabulary
 
 # llguidance compiles by recursion. The Renderer has compiled each grammar on a smaller stack.
@@ -41,7 +41,7 @@ class KimiScheduler(ShortPrefillsFirst):
         super().__init__(*args, **kwargs)
         config = self.vllm_config
         ours = config.additional_config[OUR_KEY]
-        family = FAMILIES[ours["family"]]
+        family = family_named(ours["family"])
         vocabulary = load_vocabulary(ours["vocabulary"], family)
         self._grammar_backend = GrammarBackend(
             vocabulary, vocabulary.stop_ids(family.format), config.model_config.get_vocab_size()

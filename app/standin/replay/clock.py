@@ -5,12 +5,26 @@ import os
 import time
 
 from app.standin import LAG_VARIABLE
+from app.util.clock import Clock
 
 logger = logging.getLogger("vllm.kimi_serve")  # vLLM sets up logging only under its own name
 
 CATCH_UP_S = 0.03  # a late step shortens the following ones by up to this much real time
 _REPORT_PERIOD_S = 10.0
 _REPORTED_SHARE = 0.05
+
+
+class ScaledClock(Clock):
+    """The replay worker's time, as the stages see it."""
+
+    def __init__(self, speed: float) -> None:
+        self._speed = speed
+
+    def now(self) -> float:
+        return time.monotonic() * self._speed
+
+    def real_seconds(self, seconds: float) -> float:
+        return seconds / self._speed
 
 
 class GpuClock:

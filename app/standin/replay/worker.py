@@ -22,9 +22,9 @@ from vllm.v1.outputs import (
 from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR, KVConnector, get_kv_connector
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from app.kimi.families import FAMILIES
+from app.config.prefill import NIXL
+from app.kimi.families import family_named
 from app.kimi.vocabulary import load_vocabulary
-from app.sizing.hardware import NIXL
 from app.sizing.step_time import DraftCounts, Work
 from app.standin.replay import lockstep
 from app.standin.replay.checked_cache import CheckedCache
@@ -71,7 +71,7 @@ class _TimedOutput(AsyncModelRunnerOutput):
 class ReplayWorker(CpuWorker):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         options = self.options
-        family = FAMILIES[options.family]
+        family = family_named(options.family)
         vocabulary = load_vocabulary(options.vocabulary, family)
         self.cache_tokens = options.cache_tokens
         self._player = Player(family, vocabulary)

@@ -3,8 +3,8 @@
 from array import array
 from itertools import count
 
+from app.admission import ledger as rules
 from app.admission.ledger import Ledger
-from app.engine import ledger as rules
 from app.protocol.context import Caller, RequestContext
 from app.protocol.conversation import Sampling
 from app.protocol.messages import Affinity, EngineRequest, Generation

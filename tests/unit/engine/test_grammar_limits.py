@@ -8,7 +8,7 @@ import pytest
 from llguidance import LLParserLimits
 
 from app.engine.grammar import backend as grammar_backend
-from app.engine.vllm import matcher as matcher_module
+from app.engine.grammar import matcher as matcher_module
 from app.kimi.formats import State
 from app.kimi.grammar.turn import Demands
 from app.protocol.conversation import Tool

@@ -1,7 +1,5 @@
 """Each test starts with no keys and no collector in its environment. A test may be a coroutine."""
 
-import asyncio
-import inspect
 import json
 import logging
 import os
@@ -12,13 +10,6 @@ from app.ingress.access.keys import FILE_VARIABLE, KEYS_VARIABLE
 from app.ingress.telemetry import metrics
 from app.util import tracing
 from tests.unit.ingress.harness import Samples
-
-
-def pytest_pyfunc_call(pyfuncitem):
-    if inspect.iscoroutinefunction(test := pyfuncitem.obj):
-        arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
-        asyncio.run(asyncio.wait_for(test(**arguments), 60))
-        return True
 
 
 @pytest.fixture(autouse=True)

@@ -81,7 +81,7 @@ def keys_behind(name):
     """The fields of the settings that a field or property reads."""
     read = set()
 
-    class Recording(Settings):
+    class Recording(type(load_settings(ARGS))):
         def __getattribute__(self, attribute):
             read.add(attribute)
             return super().__getattribute__(attribute)

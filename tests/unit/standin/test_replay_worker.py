@@ -14,7 +14,6 @@ from app.config.shipped import config_text
 from app.protocol.errors import ConfigError
 from app.sizing.step_time import DraftCounts, StepTime, Work
 from app.standin import LAG_VARIABLE, WORKER_VARIABLE, calibration
-from app.standin.engine_args import standin_engine_args
 from app.standin.replay.checked_cache import CheckedCache, CorruptCacheError
 from app.standin.replay.clock import CATCH_UP_S, GpuClock
 from app.standin.replay.directive import directive
@@ -131,7 +130,7 @@ def translate(monkeypatch):
 
     def translate(*args, **changes):
         settings = settings_for(*args, **changes)
-        return json.loads(json.dumps(standin_engine_args(settings, dict(settings.engine))))
+        return json.loads(json.dumps(settings.engine_arguments(dict(settings.engine))))
 
     return translate
 
@@ -167,12 +166,17 @@ def test_a_gpu_config_keeps_nothing_that_needs_a_gpu(translate, name, gpu):
         ("H2000", {}, "args.replay_hardware.*no known GPU.*H200"),
         ("A100", {}, "595 GB of weights leave no room for a KV cache on 8 A100"),
         ("H200", {"engine": {"speculative_config": {"model": "a/b"}}}, "num_speculative_tokens"),
-        (None, {"worker": "cpu", "engine": {"kv_offloading_size": 1}}, "KV offload"),
     ],
 )
 def test_what_cannot_be_modelled_is_refused(translate, gpu, changes, message):
     with pytest.raises(ConfigError, match=message):
         translate("kimi", gpu, **changes)
+
+
+def test_the_small_model_has_no_host_tier():
+    settings = load_settings({"model": "m", "family": "k2.6", "worker": "cpu"})
+    with pytest.raises(ConfigError, match="KV offload"):
+        settings.engine_arguments({"kv_offloading_size": 1})
 
 
 def test_each_kind_of_work_lengthens_a_step():

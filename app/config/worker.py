@@ -1,0 +1,34 @@
+"""What depends on `args.worker`. These are the answers for GPUs; a plugin's worker overrides them
+in its own subclass of `Settings`."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from app.util.clock import Clock
+
+if TYPE_CHECKING:
+    from app.protocol.conversation import Request
+    from app.protocol.messages import Generation
+
+
+class Worker:
+    needs_gpus: ClassVar[bool] = True
+    notice: ClassVar[str] = ""  # a warning for the operator, at every start
+
+    @property
+    def clock(self) -> Clock:
+        """The time in which the worker's steps pass."""
+        return Clock()
+
+    def engine_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The last word on vLLM's arguments, as JSON values. It comes before vLLM is imported."""
+        return arguments
+
+    def worker_environment(self) -> dict[str, str]:
+        """Variables for the actors of vLLM's Ray executor."""
+        return {}
+
+    def nixl_environment(self, host: str) -> dict[str, str]:
+        return {}
+
+    def adapt_generation(self, request: "Request", demands: Any, generation: "Generation") -> None:
+        """The Renderer's last step."""

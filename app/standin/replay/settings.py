@@ -1,0 +1,83 @@
+"""The replay worker's keys of `args`, and what it changes in the stages."""
+
+from array import array
+from hashlib import blake2b
+from typing import Any
+from zlib import crc32
+
+from pydantic import Field, field_validator
+
+from app.config.model import HubRepository
+from app.kimi.vocabulary import is_hub_name, load_vocabulary
+from app.protocol.conversation import Request
+from app.protocol.errors import invalid
+from app.protocol.messages import Generation
+from app.sizing.step_time import DRAFT_ACCEPTANCE, GPU_SPEEDS
+from app.standin.engine_args import replay_arguments
+from app.standin.replay.clock import ScaledClock
+from app.standin.replay.improvise import improvise
+from app.standin.settings import StandInSettings
+from app.util.clock import Clock
+
+
+class ReplaySettings(StandInSettings):
+    notice = "This is NOT Kimi: the replay worker plays scripted tokens, and runs no model."
+
+    replay_step_ms: float = Field(20, ge=0)  # unused with `replay_hardware`
+    replay_hardware: str | None = None
+    replay_speed: float = Field(1, gt=0)
+    replay_draft_acceptance: float = Field(DRAFT_ACCEPTANCE, ge=0, le=1)
+
+    @field_validator("replay_hardware")
+    @classmethod
+    def _known_gpu(cls, gpu: str | None) -> str | None:
+        if gpu is not None and gpu.upper() not in GPU_SPEEDS:
+            raise ValueError(f"{gpu!r} is no known GPU; use one of {', '.join(GPU_SPEEDS)}")
+        return gpu and gpu.upper()
+
+    @property
+    def clock(self) -> Clock:
+        return ScaledClock(self.replay_speed)
+
+    @property
+    def reserved_gpus(self) -> int:
+        """With `replay_hardware`, the GPUs are only modelled."""
+        return 0 if self.replay_hardware else super().reserved_gpus
+
+    @property
+    def hub_repositories(self) -> list[HubRepository]:
+        """It reads only the vocabulary."""
+        name = self.tokenizer or self.model
+        return [HubRepository(name, self.tokenizer_revision, False)] if is_hub_name(name) else []
+
+    def engine_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return replay_arguments(self, arguments)
+
+    def adapt_generation(self, request: Request, demands: Any, generation: Generation) -> None:
+        """Gives the worker a script for each choice: the request's own, or an improvised one."""
+        family = self.model_family
+        vocabulary = load_vocabulary(self.vocabulary_source, family)
+        if max(request.replay or (), default=0) >= len(vocabulary.pieces):
+            raise invalid("replay.token_ids", "a token id is outside the vocabulary")
+        for choice in generation.choices:
+            if request.replay is None:
+                seed = crc32(generation.prompt, (choice.seed or choice.index) % 2**32)
+                script = improvise(family, vocabulary, request.conversation, demands, seed)
+            else:
+                script = array("i", request.replay).tobytes()
+            choice.worker_args = {"script": script}
+        if generation.images:
+            _replace_images_with_pads(generation, vocabulary.control["<|media_pad|>"])
+
+
+def _replace_images_with_pads(generation: Generation, pad: int) -> None:
+    """The replay worker has no vision encoder. The pads keep the prompt's length right, and the
+    salt keeps different images apart in the prefix cache."""
+    ids, start = array("i", generation.prompt), 0
+    for count in generation.image_tokens:
+        place = ids.index(pad, start)
+        ids[place : place + 1] = array("i", [pad]) * count
+        start = place + count
+    generation.prompt = ids.tobytes()
+    generation.salt += blake2b(b"".join(generation.images)).hexdigest()
+    generation.images, generation.image_tokens = [], []

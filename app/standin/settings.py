@@ -1,0 +1,29 @@
+"""The settings of a server whose worker needs no GPU."""
+
+from typing import Any
+
+from app.config.settings import Settings
+from app.standin import WORKER_VARIABLE
+from app.standin.engine_args import small_model_arguments
+
+
+class StandInSettings(Settings):
+    needs_gpus = False
+    notice = "This is NOT Kimi: a small model runs on the CPU in its place."
+
+    @property
+    def reserved_gpus(self) -> int:
+        """None, unless it runs under vLLM's Ray executor, which asks Ray for them."""
+        uses_ray = self.engine.get("distributed_executor_backend") == "ray"
+        return self.topology.gpus if uses_ray else 0
+
+    def engine_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return small_model_arguments(self, arguments)
+
+    def worker_environment(self) -> dict[str, str]:
+        return {WORKER_VARIABLE: self.worker}
+
+    def nixl_environment(self, host: str) -> dict[str, str]:
+        """Without GPUs, NIXL moves the blocks over TCP. A cluster on loopback stays there."""
+        on_loopback = {"UCX_NET_DEVICES": "lo"} if host.startswith("127.") else {}
+        return {"UCX_TLS": "tcp,self"} | on_loopback
