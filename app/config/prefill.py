@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import Field
 
+from app.config.kv_transfer import NIXL, offload_bytes
 from app.config.model import StrictModel
 from app.protocol.errors import ConfigError
-from app.sizing.hardware import NIXL, offload_bytes
 
 # The Engine fetches the Prefill's KV cache, so both need the same checkpoint and the same cache.
 _SHARED_KEYS = ("revision", "tokenizer", "tokenizer_revision", "dtype", "kv_cache_dtype")

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from app.config.prefill import NIXL
+from app.config.kv_transfer import NIXL, offload_bytes
 from app.config.topology import Topology
 from app.protocol.errors import ConfigError
 
@@ -66,14 +66,6 @@ def gpu_memory_gib(gpu: str) -> float:
             f"{gpu!r} is no known GPU: give {', '.join(GPU_MEMORY_GIB)}, or its memory in GiB"
         )
     return memory
-
-
-def offload_bytes(engine: Mapping[str, Any]) -> int:
-    """The host memory that one replica's KV offload takes, over all its ranks."""
-    if gib := engine.get("kv_offloading_size"):
-        return int(gib * GIB)
-    connector = (engine.get("kv_transfer_config") or {}).get("kv_connector_extra_config") or {}
-    return int(connector.get("cpu_bytes_to_use", 0))
 
 
 @dataclass(frozen=True)

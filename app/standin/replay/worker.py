@@ -22,7 +22,7 @@ from vllm.v1.outputs import (
 from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR, KVConnector, get_kv_connector
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from app.config.prefill import NIXL
+from app.config.kv_transfer import NIXL
 from app.kimi.families import family_named
 from app.kimi.vocabulary import load_vocabulary
 from app.sizing.step_time import DraftCounts, Work
