@@ -95,7 +95,8 @@ class Capacity:
     @property
     def agents(self) -> int:
         """How many agents one replica keeps cached between their turns."""
-        return int(self.layout.cache_tokens(self.memory_gib) * FILL / self.agent_tokens)
+        tokens = self.agent_tokens + self.layout.state_tokens
+        return int(self.layout.cache_tokens(self.memory_gib) * FILL / tokens)
 
     def cache_report(self) -> Iterator[str]:
         """Raises a ConfigError with the fix if the weights or one full context do not fit."""

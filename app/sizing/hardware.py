@@ -25,6 +25,9 @@ OVERHEAD_GIB = 10.3
 # A guess. It matters only as the utilization nears 1.
 RESERVE_GIB = 4.0
 MLA_BYTES_PER_LAYER = (512 + 64) * 2  # per token in BF16: the latent vector and the rotary key
+# vLLM sizes a hybrid model's blocks to hold a recurrent state. A saved state takes three, and each
+# turn leaves a new one until it is evicted.
+_HYBRID_BLOCK_TOKENS, _STATE_BLOCKS = 1_536, 8
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,16 @@ class ModelSize:
     context_length: int = 0
     attention_heads: int | None = None
     dense_gb: int = 0  # all but the routed experts. Every data-parallel rank has a copy
+    recurrent_layers: int = 0  # they keep a state for each sequence, and nothing for each token
+    index_bytes: int = 0  # per token and layer: the keys by which sparse attention picks its tokens
 
 
 _K2_INT4 = ModelSize(
     595, attention_layers=61, context_length=262_144, attention_heads=64, dense_gb=23
+)
+# The size of its dense weights is a guess.
+_K3 = ModelSize(
+    1_560, 24, context_length=1_048_576, attention_heads=96, dense_gb=100, recurrent_layers=69
 )
 MODELS = {
     "k2": replace(_K2_INT4, weights_gb=1_030),
@@ -45,9 +54,8 @@ MODELS = {
     "k2.5": _K2_INT4,
     "k2.6": _K2_INT4,
     "k2.7": _K2_INT4,
-    # Its other 69 layers are recurrent. Their state per sequence is not counted, and the size of
-    # its dense weights is a guess.
-    "k3": ModelSize(1_560, attention_layers=24, context_length=1_048_576, dense_gb=100),
+    "k3": _K3,
+    "k3.1": replace(_K3, index_bytes=128 + 4),  # FP8 and a scale, whatever `kv_cache_dtype` is
 }
 _K2_NVFP4_GB = 600  # what vLLM's recipe budgets; like INT4, it takes 4.5 bits per expert weight
 # Draft models by `speculative_config.method`. The sizes are guesses from their architectures.
@@ -80,7 +88,7 @@ class Layout:
         if family not in MODELS:
             raise ConfigError(f"the size of a model of the family {family} is not known")
         model = MODELS[family]
-        if "nvfp4" in checkpoint.lower() and family != "k3":
+        if "nvfp4" in checkpoint.lower() and family.startswith("k2"):
             model = replace(model, weights_gb=_K2_NVFP4_GB)
         return cls(model, engine)
 
@@ -113,7 +121,14 @@ class Layout:
         """For one copy of the cache, the draft model's layers included."""
         layers = self.model.attention_layers + self.draft.attention_layers
         is_fp8 = str(self.engine.get("kv_cache_dtype", "")).startswith("fp8")
-        return layers * MLA_BYTES_PER_LAYER // (2 if is_fp8 else 1)
+        index_bytes = self.model.attention_layers * self.model.index_bytes
+        return layers * MLA_BYTES_PER_LAYER // (2 if is_fp8 else 1) + index_bytes
+
+    @property
+    def state_tokens(self) -> int:
+        """The cache that a conversation's recurrent states take, as a number of tokens."""
+        blocks = _STATE_BLOCKS if self.model.recurrent_layers else 0
+        return blocks * _HYBRID_BLOCK_TOKENS * self.topology.decode_context_parallel_size
 
     @property
     def cache_copies(self) -> int:

@@ -107,7 +107,7 @@ class StepTime:
         if gpu.upper() not in GPU_SPEEDS:
             raise ConfigError(f"the speed of {gpu!r} is not known; use {', '.join(GPU_SPEEDS)}")
         speed, topology = GPU_SPEEDS[gpu.upper()], layout.topology
-        shape = _K3 if family == "k3" else _K2
+        shape = _K3 if layout.model.recurrent_layers else _K2
         attention_layers = layout.model.attention_layers
         # Pipeline stages count as evenly busy, which flatters a single request.
         bandwidth, flops = speed.bytes_per_s * topology.gpus, speed.flops * topology.gpus
