@@ -20,10 +20,10 @@ import psutil
 from app.config.document import load_config
 from app.config.stages import VLLM_STAGES
 from app.kimi.vocabulary import Vocabulary, load_vocabulary
-from loadtest import workload
 from loadtest.harness.servers import Product, shipped_config
-from loadtest.scripts import write_file_script
-from loadtest.wire import Reply, http_request, send
+from loadtest.harness.wire import RawReply, http_request, send
+from loadtest.inputs import workload
+from loadtest.inputs.scripts import write_file_script
 
 CORE, PREFILL_CORE = "engine core", "Prefill's engine core"
 _STAGE_OF_CORE = {CORE: "Engine", PREFILL_CORE: "Prefill"}
@@ -70,14 +70,14 @@ def request_body(vocabulary: Vocabulary, seed: int) -> dict[str, Any]:
     if seed % 2:
         ids[-4:-3] = vocabulary.encode('", "undeclared": 1}')
     return {
-        "messages": workload.Conversation(Random(seed)).messages,
+        "messages": workload.AgentConversation(Random(seed)).messages,
         "tools": workload.tools(8),
         "replay": {"token_ids": ids},
         "stream": seed % 8 != 7,
     }
 
 
-def essence(reply: Reply) -> tuple[Any, ...] | None:
+def essence(reply: RawReply) -> tuple[Any, ...] | None:
     """What must not change, or None for a reply that was lost."""
     turn = reply.turn
     if reply.status != 200 or turn.error or not turn.finish:

@@ -12,22 +12,22 @@ from random import Random
 
 import psutil
 
-from loadtest import workload
+from app.protocol.conversation import Json
 from loadtest.harness.servers import Product, shipped_config
-from loadtest.turns import Json
-from loadtest.wire import Reply, http_request, send
+from loadtest.harness.wire import RawReply, http_request, send
+from loadtest.inputs import workload
 
 RUNNING, WAITING, CACHE_MB = 64, 16, 32
 REQUESTS = 20_000
 
 
 def _stream(tokens: int, **fields: object) -> bytes:
-    messages = workload.Conversation(Random(0), 2_000).messages
+    messages = workload.AgentConversation(Random(0), 2_000).messages
     body: Json = {"messages": messages, "replay": {"token_ids": [1_000] * tokens}, "stream": True}
     return http_request(body | {"max_tokens": tokens} | fields)
 
 
-async def _throughput(product: Product, users: int) -> tuple[float, list[Reply]]:
+async def _throughput(product: Product, users: int) -> tuple[float, list[RawReply]]:
     """Tokens per second over 30 s, after 10 s to settle. A refused user obeys `Retry-After`."""
     request, replies = _stream(200, tools=workload.tools(16)), []
     start = time.monotonic() + 10
@@ -60,7 +60,7 @@ async def memory(product: Product) -> None:
 
     async def user(requests: int) -> None:
         for seed in itertools.islice(seeds, requests):
-            messages = workload.Conversation(Random(seed), 2_000).messages
+            messages = workload.AgentConversation(Random(seed), 2_000).messages
             body = {"messages": messages, "tools": workload.tools(16), "max_tokens": 4}
             reply = await send(product.port, http_request(body | {"stream": bool(seed % 2)}))
             if not reply.turn.finish:
@@ -77,7 +77,7 @@ async def memory(product: Product) -> None:
 
 async def long_prompt(product: Product) -> None:
     for tokens in (250_000, 500_000, 1_000_000):
-        messages = workload.Conversation(Random(tokens), tokens).messages
+        messages = workload.AgentConversation(Random(tokens), tokens).messages
         request = http_request({"messages": messages, "max_tokens": 1})
         bystander = asyncio.create_task(send(product.port, _stream(500)))
         await asyncio.sleep(1)

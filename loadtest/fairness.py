@@ -21,10 +21,10 @@ from random import Random
 
 from app.config.settings import load_settings
 from app.kimi.vocabulary import load_vocabulary
+from app.protocol.conversation import Json
 from loadtest.harness.servers import Product, shipped_config
-from loadtest.turns import Json
-from loadtest.wire import Reply, http_request, send
-from loadtest.workload import prose
+from loadtest.harness.wire import RawReply, http_request, send
+from loadtest.inputs.workload import prose
 
 OVERLOAD = 5
 # The flooder's own probe shows what everyone would get if keys were not told apart.
@@ -37,13 +37,13 @@ KEYS = [
 FIRST_WORD = b"First"
 
 
-class Load:
+class Flood:
     def __init__(self, port: int, script: list[int], prompt_tokens: int) -> None:
         self.flood_replies: Counter[str] = Counter()
         self._port, self._script, self._prompt_tokens = port, script, prompt_tokens
         self._rng = Random(0)
 
-    async def turn(self, key: str) -> Reply:
+    async def turn(self, key: str) -> RawReply:
         messages = [{"role": "user", "content": prose(self._rng, self._prompt_tokens)}]
         body = {"messages": messages, "stream": True, "replay": {"token_ids": self._script}}
         return await send(self._port, http_request(body, key=key))
@@ -61,7 +61,7 @@ class Load:
                 await asyncio.sleep(due - time.monotonic())
                 requests.create_task(one())
 
-    async def probe(self, keys: list[str], seconds: float, max_pause_s: float) -> list[Reply]:
+    async def probe(self, keys: list[str], seconds: float, max_pause_s: float) -> list[RawReply]:
         """Each key takes one turn after another. Pauses keep it out of step with the flood."""
         replies, deadline = [], time.monotonic() + seconds
 
@@ -74,20 +74,20 @@ class Load:
         return replies
 
 
-def _was_served(reply: Reply) -> bool:
+def _was_served(reply: RawReply) -> bool:
     return reply.status == 200 and b"data: [DONE]" in reply.body
 
 
-def _first_token_times(replies: list[Reply]) -> list[float]:
+def _first_token_times(replies: list[RawReply]) -> list[float]:
     return [r.times_from(FIRST_WORD)[0] - r.sent for r in replies if _was_served(r)]
 
 
-def _turn_s(replies: list[Reply]) -> float:
+def _turn_s(replies: list[RawReply]) -> float:
     moments = [reply.times_from(FIRST_WORD) for reply in replies if _was_served(reply)]
     return statistics.median(times[-1] - times[0] for times in moments)
 
 
-def _summary(replies: list[Reply], idle_s: float, bound_s: float) -> Json:
+def _summary(replies: list[RawReply], idle_s: float, bound_s: float) -> Json:
     times = _first_token_times(replies)
     counts = {"served": len(times), "refused": len(replies) - len(times)}
     if not times:
@@ -100,7 +100,7 @@ def _summary(replies: list[Reply], idle_s: float, bound_s: float) -> Json:
     }
 
 
-async def measure(load: Load, max_running: int, seconds: float) -> Json:
+async def measure(load: Flood, max_running: int, seconds: float) -> Json:
     await load.turn("a")  # warms every stage
     idle = await load.probe(PROBES["other"], seconds / 4, max_pause_s=1)
     idle_s, turn_s = statistics.median(_first_token_times(idle)), _turn_s(idle)
@@ -137,7 +137,7 @@ def main() -> int:
         keys_file = Path(folder, "keys.yaml")
         keys_file.write_text(json.dumps(KEYS))
         with Product({"KIMI_API_KEYS_FILE": str(keys_file)}) as product:
-            load = Load(product.start(config).port, script, options.prompt_tokens)
+            load = Flood(product.start(config).port, script, options.prompt_tokens)
             result = asyncio.run(measure(load, settings.max_running_requests, options.seconds))
     print(json.dumps(result, indent=1))
     others = result["other"], result["higher_priority"]

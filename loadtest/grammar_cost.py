@@ -19,7 +19,7 @@ from app.kimi.grammar.turn import Demands
 from app.kimi.vocabulary import load_vocabulary
 from app.protocol.conversation import Tool
 from app.renderer.grammar_builders import BuildRequest, build_and_compile
-from loadtest.schemas import PATTERNS, Schema, make_schema, make_value
+from loadtest.inputs.schemas import PATTERNS, Schema, make_schema, make_value
 
 FAMILY = FAMILIES["k2.6"]
 SEARCHED_SCHEMAS = 40

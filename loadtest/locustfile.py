@@ -21,13 +21,15 @@ from locust.runners import WorkerRunner
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from loadtest import workload
-from loadtest.agents import Agent, ToolLoopAgent, TraceAgent, TracePool
-from loadtest.history import MIN_TOOLS
-from loadtest.options import positive_number
-from loadtest.traces import BUILT_IN, TraceError, load_traces
-from loadtest.turn_log import TurnLog, TurnRecord
-from loadtest.turns import Json, Turn
+from app.cli.client.chat_reply import ChatReply
+from app.protocol.conversation import Json
+from app.sizing.traces import BUILT_IN, TraceError, load_traces
+from loadtest.agents.behaviour import Behaviour, ToolLoopAgent, TraceAgent, TracePool
+from loadtest.agents.faults import faults_of, has_complete_call
+from loadtest.agents.history import MIN_TOOLS
+from loadtest.agents.turn_log import TurnLog, TurnRecord
+from loadtest.harness.options import positive_number
+from loadtest.inputs import workload
 
 TURNS, CALLS, TOKENS = "turns", "valid tool calls", "output tokens"
 FIRST_TOKEN, FIRST_CALL = "time to first token", "time to first complete call"
@@ -125,7 +127,7 @@ class CodingAgent(FastHttpUser):
         self.agent = self._make_agent(fields)
         self.record = TurnRecord(agent=uuid.uuid4().hex[:12], number=0, sent=0)
 
-    def _make_agent(self, fields: Json) -> Agent:
+    def _make_agent(self, fields: Json) -> Behaviour:
         options = self.options
         if options.traces:
             pool = _trace_pool(options.traces, options.seed, self.environment.runner.worker_index)
@@ -139,10 +141,10 @@ class CodingAgent(FastHttpUser):
         self._sleep(pause_s)
         self.record = TurnRecord(self.record.agent, self.record.number + 1, sent=time.time())
         self._write_record()
-        turn, valid_calls = Turn(), 0
+        turn, valid_calls = ChatReply(), 0
         try:
             turn = self._send_with_retries(body)
-            faults, valid_calls = turn.faults(self.validators, self.agent.used_call_ids())
+            faults, valid_calls = faults_of(turn, self.validators, self.agent.used_call_ids())
         except NoReply as error:
             faults = [str(error)]
         except Exception:  # the client raises many types for a broken connection
@@ -154,7 +156,7 @@ class CodingAgent(FastHttpUser):
         else:
             self.agent.receive(turn)
 
-    def _send_with_retries(self, body: bytes) -> Turn:
+    def _send_with_retries(self, body: bytes) -> ChatReply:
         """Times run from the first attempt, so they include every wait and retry."""
         while True:
             try:
@@ -166,7 +168,7 @@ class CodingAgent(FastHttpUser):
                 self._log_stat(RETRIES, None)
                 self._sleep(error.retry_after_s)
 
-    def _send(self, body: bytes) -> Turn:
+    def _send(self, body: bytes) -> ChatReply:
         headers = {"Content-Type": "application/json"}
         if self.options.api_key:
             headers["Authorization"] = f"Bearer {self.options.api_key.split(',')[0]}"
@@ -185,15 +187,15 @@ class CodingAgent(FastHttpUser):
                 raise NoReply(f"HTTP {response.status_code}")
             return self._read_whole(response) if self.options.no_stream else self._read(response)
 
-    def _read_whole(self, response: HTTPSocketPoolResponse) -> Turn:
-        turn = Turn()
+    def _read_whole(self, response: HTTPSocketPoolResponse) -> ChatReply:
+        turn = ChatReply()
         turn.read(json.loads(bytes(response.read())))
         self._note_first_token()
         self._log_stat(FIRST_CALL, self._ms_since(self.record.sent), times=int(bool(turn.calls)))
         return turn
 
-    def _read(self, response: HTTPSocketPoolResponse) -> Turn:
-        turn, last_output, has_call = Turn(), 0.0, False
+    def _read(self, response: HTTPSocketPoolResponse) -> ChatReply:
+        turn, last_output, has_call = ChatReply(), 0.0, False
         while line := response.readline(b"\n"):
             if turn.read_line(bytes(line)):
                 if last_output:
@@ -202,7 +204,7 @@ class CodingAgent(FastHttpUser):
                 else:
                     self._note_first_token()
                 last_output = time.time()
-            if not has_call and (has_call := turn.has_complete_call()):
+            if not has_call and (has_call := has_complete_call(turn)):
                 self._log_stat(FIRST_CALL, self._ms_since(self.record.sent))
         if turn.error_code == "overloaded" and not last_output:
             raise Overloaded("an error event")
@@ -213,7 +215,7 @@ class CodingAgent(FastHttpUser):
         self.record.first_token = time.time()
         self._write_record()
 
-    def _report(self, turn: Turn, valid_calls: int, fault: str) -> None:
+    def _report(self, turn: ChatReply, valid_calls: int, fault: str) -> None:
         record = self.record
         record.ended, record.fault, record.cached_tokens = time.time(), fault, turn.cached_tokens
         record.prompt_tokens = turn.usage.get("prompt_tokens", 0)

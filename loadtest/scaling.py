@@ -12,10 +12,10 @@ import time
 from pathlib import Path
 from random import Random
 
-from loadtest import workload
+from app.protocol.conversation import Json
 from loadtest.harness.servers import BIN, Product, shipped_config
-from loadtest.turns import Json
-from loadtest.wire import http_request, send
+from loadtest.harness.wire import http_request, send
+from loadtest.inputs import workload
 
 USERS, TURNS, SYSTEM_TOKENS = 48, 8, 2_000
 STAGES = ("Ingress", "Renderer", "Parser", "Engine")
@@ -32,7 +32,7 @@ async def hit_rate(product: Product) -> float:
 
     async def user(seed: int) -> None:
         nonlocal cached, prompt
-        conversation = workload.Conversation(Random(seed), 4_000, system)
+        conversation = workload.AgentConversation(Random(seed), 4_000, system)
         await asyncio.sleep(seed / 20)
         for _ in range(TURNS):
             body = {"messages": conversation.messages, "tools": workload.tools(16)}

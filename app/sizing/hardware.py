@@ -5,6 +5,7 @@ takes its cache size from them.
 """
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -28,6 +29,10 @@ MLA_BYTES_PER_LAYER = (512 + 64) * 2  # per token in BF16: the latent vector and
 # vLLM sizes a hybrid model's blocks to hold a recurrent state. A saved state takes three, and each
 # turn leaves a new one until it is evicted.
 _HYBRID_BLOCK_TOKENS, _STATE_BLOCKS = 1_536, 8
+_REPORTED = re.compile(
+    r"\w+_parallel_size|max_num_\w+|max_model_len|kv_cache_dtype|attention_backend|enforce_eager"
+    r"|async_scheduling|enable_prefix_caching|enable_expert_parallel|mm_encoder_tp_mode"
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,18 @@ _K2_NVFP4_GB = 600  # what vLLM's recipe budgets; like INT4, it takes 4.5 bits p
 # Draft models by `speculative_config.method`. The sizes are guesses from their architectures.
 _DRAFTS = {"dspark": ModelSize(8, attention_layers=5), "eagle3": ModelSize(6, attention_layers=1)}
 _NO_DRAFT = ModelSize(0, attention_layers=0)
+
+
+def reported_arguments(engine: Mapping[str, Any]) -> dict[str, Any]:
+    """The engine arguments that decide speed and answers. Others may hold secrets or paths."""
+    reported = {key: value for key, value in engine.items() if _REPORTED.fullmatch(key)}
+    if speculation := engine.get("speculative_config"):
+        reported["speculative_config"] = {
+            key: value
+            for key, value in speculation.items()
+            if key == "method" or key.startswith("num_speculative_tokens")
+        }
+    return reported
 
 
 def gpu_memory_gib(gpu: str) -> float:

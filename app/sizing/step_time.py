@@ -31,16 +31,16 @@ _H200 = GPU_SPEEDS["H200"]
 
 
 @dataclass(frozen=True)
-class Shape:
+class Architecture:
     layers: int
     active_parameters: float
     dense_parameters: float  # of those, the ones outside the routed experts
     expert_share: float  # of the routed experts, those that one token uses
 
 
-_K2 = Shape(layers=61, active_parameters=32e9, dense_parameters=11.5e9, expert_share=8 / 384)
+_K2 = Architecture(layers=61, active_parameters=32e9, dense_parameters=11.5e9, expert_share=8 / 384)
 # The active and dense parameters of K3 are guesses.
-_K3 = Shape(layers=93, active_parameters=100e9, dense_parameters=50e9, expert_share=16 / 896)
+_K3 = Architecture(layers=93, active_parameters=100e9, dense_parameters=50e9, expert_share=16 / 896)
 
 # Fitted.
 LAYER_LATENCY_S = 118e-6  # kernel launches and all-reduces on H200; scaled by memory bandwidth

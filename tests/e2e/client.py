@@ -8,9 +8,9 @@ import openai
 from jsonschema import validate
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadtest import workload
 from loadtest.harness.servers import wait_for
-from loadtest.wire import Reply, http_request, send
+from loadtest.harness.wire import RawReply, http_request, send
+from loadtest.inputs import workload
 from tests.support import HELLO
 
 KEYS = ("first-secret-key", "second-secret-key")
@@ -65,7 +65,7 @@ def disturbed(server, bodies, marker, disturb):
     """Sends the requests, calls `disturb` once each stream has shown `marker`, and reads on."""
 
     async def run():
-        replies = [Reply() for _ in bodies]
+        replies = [RawReply() for _ in bodies]
         tasks = [
             asyncio.create_task(send(server.port, http_request(body, key=KEYS[0]), reply))
             for body, reply in zip(bodies, replies, strict=True)

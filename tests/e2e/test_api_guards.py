@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 from loadtest.harness.servers import wait_for
-from loadtest.wire import http_request, send
+from loadtest.harness.wire import http_request, send
 from tests.e2e.client import CHAT, KEYS, get, post, scripted, wait_until_idle
 from tests.e2e.request_log import request_lines
 from tests.support import HELLO, pipeline, tool, tool_with

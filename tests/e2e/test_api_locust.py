@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
+from loadtest.agents.turn_log import TurnLog
 from loadtest.harness.servers import BIN, free_port
-from loadtest.turn_log import TurnLog
 from tests.e2e.client import KEYS
 from tests.support import ROOT
 

@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from loadtest import workload
 from loadtest.harness.servers import BIN, free_port, title_of, wait_for
+from loadtest.inputs import workload
 from tests.e2e.client import KEYS, TOOLS, assert_fits, disturbed, post, scripted
 from tests.k8s.chart import container, groups, render, serve_config, variables
 from tests.support import HELLO, ROOT, calls_of, pipeline, tokenizer_for

@@ -8,9 +8,9 @@ import psutil
 import pytest
 import yaml
 
-from loadtest import workload
 from loadtest.chaos import CORE, chaos, doubled_config, victims
 from loadtest.harness.servers import edited_config, shipped_config, title_of, wait_for
+from loadtest.inputs import workload
 from tests.e2e.client import disturbed, post, scripted, total
 from tests.e2e.test_failover import assert_survive, resumes
 from tests.support import pipeline, tokenizer_for
@@ -20,7 +20,7 @@ def test_a_conversation_stays_on_the_rank_that_has_its_cache(launcher):
     config = shipped_config("replay-gang", tokenizer=tokenizer_for("k2.6"), replay_step_ms=4)
     server = launcher.fresh().start(config)
     assert set(server.application()["deployments"]) == {"Ingress", "Renderer", "Parser", "Engine"}
-    conversations = [workload.Conversation(Random(seed), 2_000) for seed in range(16)]
+    conversations = [workload.AgentConversation(Random(seed), 2_000) for seed in range(16)]
 
     def take_turn(conversation):
         usage = post(server, {"messages": conversation.messages, "max_tokens": 3}).json()["usage"]

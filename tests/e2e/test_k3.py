@@ -5,7 +5,7 @@ import json
 
 from loadtest.chaos import victims
 from loadtest.harness.servers import wait_for
-from loadtest.wire import Reply, http_request, send
+from loadtest.harness.wire import RawReply, http_request, send
 from tests.e2e.client import TOOLS, assert_fits, disturbed, post, scripted, total
 from tests.support import (
     HELLO,
@@ -89,7 +89,7 @@ def test_a_short_prompt_passes_a_long_prefill(k3):
         return http_request({"messages": messages, "max_tokens": 1, "stream": True})
 
     async def race():
-        long = Reply()
+        long = RawReply()
         prefill = asyncio.create_task(send(k3.port, request(" long" * 6_000), long))
         while not long.arrivals:
             await asyncio.sleep(0.01)

@@ -12,10 +12,10 @@ from random import Random
 
 import pytest
 
-from loadtest import workload
 from loadtest.chaos import CORE, DISTINCT_REQUESTS, PREFILL_CORE, chaos, doubled_config, victims
 from loadtest.harness.servers import shipped_config, wait_for
-from loadtest.wire import http_request
+from loadtest.harness.wire import http_request
+from loadtest.inputs import workload
 from tests.e2e.client import TOOLS, post, scripted, total
 from tests.support import calls_of, pipeline, tokenizer_for
 

@@ -22,10 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from app.cli.verify.connection import Connection
+    from app.cli.client.http import HttpClient
 
     key = arguments.api_key.strip()
-    with Connection(arguments.url, key, TIMEOUT_S) as connection:
+    with HttpClient(arguments.url, key, TIMEOUT_S) as connection:
         model = connection.served_model()
     target = Target(
         url=connection.url,

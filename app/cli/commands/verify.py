@@ -33,9 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from app.cli.verify.run import Options, verify
+    from app.cli.verify.run import VerifyOptions, verify
 
-    options = Options(
+    options = VerifyOptions(
         url=arguments.url,
         key=arguments.api_key.strip(),
         config=arguments.config or "",

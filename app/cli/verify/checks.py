@@ -1,4 +1,4 @@
-"""The checks. Each returns what it saw, or raises `Failed` or `Skipped`."""
+"""The checks. Each returns what it saw, or raises `CheckFailed` or `CheckSkipped`."""
 
 import json
 import re
@@ -10,9 +10,19 @@ from random import Random
 
 import jsonschema
 
+from app.cli.client.apis import (
+    APIS,
+    CHAT,
+    ApiClient,
+    Ending,
+    ModelTurn,
+    Question,
+    ReceivedCall,
+    ToolSpec,
+    user,
+)
 from app.cli.verify import inputs
-from app.cli.verify.apis import APIS, CHAT, Api, Call, Finish, Function, Question, Turn, user
-from app.cli.verify.session import Failed, Session, Skipped, TimedTurn, excerpt, require
+from app.cli.verify.examiner import CheckFailed, CheckSkipped, Examiner, TimedTurn, excerpt, require
 from app.kimi.families import FAMILIES
 
 MIN_CACHED_SHARE = 0.5  # hits come in whole blocks, and K3's hold thousands of tokens
@@ -41,7 +51,7 @@ class Speeds:
 
 
 class Checks:
-    def __init__(self, session: Session, long_prompt_tokens: int) -> None:
+    def __init__(self, session: Examiner, long_prompt_tokens: int) -> None:
         self._session, self._model = session, session.model
         self._rng = Random()
         tokens = min(long_prompt_tokens, self._model.context_length // 2)
@@ -65,12 +75,12 @@ class Checks:
             Check("prefix-cache", self._prefix_cache),
         ]
 
-    def _api(self, api: Api) -> str:
+    def _api(self, api: ApiClient) -> str:
         for stream in (False, True):
             self._session.answer(api, Question([user("Say hello.")]), stream=stream)
         return f"{api.path} answers, whole and streamed"
 
-    def _tool_loop(self, api: Api) -> str:
+    def _tool_loop(self, api: ApiClient) -> str:
         question, ids = Question([user(inputs.HARD_TASK)], tools=inputs.HARD_TOOLS), set()
         for number, tool in enumerate(inputs.HARD_TOOLS):
             forced = replace(question, forced_tool=tool.name)
@@ -104,7 +114,7 @@ class Checks:
 
     def _thinking(self) -> str:
         if not self._model.supports_reasoning:
-            raise Skipped("this model does not think")
+            raise CheckSkipped("this model does not think")
         question = Question([user("Is 221 a prime number?")], low_effort=False)
         for api in APIS:
             turn = self._session.answer(api, question, stream=True)
@@ -122,7 +132,7 @@ class Checks:
         return "reasoning is returned, reaches the next prompt, and can be turned off"
 
     def _prompt_tokens_after_call(self, reasoning: str) -> int:
-        call = Call("call_1", inputs.LOCKER_TOOL.name, '{"locker": 12}')
+        call = ReceivedCall("call_1", inputs.LOCKER_TOOL.name, '{"locker": 12}')
         function = {"name": call.name, "arguments": call.arguments}
         assistant = {
             "role": "assistant",
@@ -136,7 +146,7 @@ class Checks:
     def _about_an_image(self, left: str, right: str) -> tuple[Question, Question]:
         """The question with its image, and without."""
         if not self._model.supports_image_in:
-            raise Skipped("this server takes no images")
+            raise CheckSkipped("this server takes no images")
         text = {"type": "text", "text": "Name the two colours in the image, left then right."}
         return Question([user([inputs.image_part(left, right), text])]), Question([user([text])])
 
@@ -210,16 +220,18 @@ class Checks:
         return f"{seen}; time to first token {timed.first_token_s:.2f} s"
 
 
-def _valid_call(turn: Turn, tool: Function) -> Call:
+def _valid_call(turn: ModelTurn, tool: ToolSpec) -> ReceivedCall:
     names = [call.name for call in turn.calls]
     require(
-        names == [tool.name] and turn.finish is Finish.CALLS,
+        names == [tool.name] and turn.finish is Ending.CALLS,
         f"expected one call to {tool.name}, but got {names} and the finish: {turn.finish}",
     )
     try:
         jsonschema.validate(_parse(turn.calls[0].arguments), tool.parameters)
     except jsonschema.ValidationError as error:
-        raise Failed(f"a call to {tool.name} breaks its schema: {error.message[:200]}") from None
+        raise CheckFailed(
+            f"a call to {tool.name} breaks its schema: {error.message[:200]}"
+        ) from None
     return turn.calls[0]
 
 
@@ -227,4 +239,4 @@ def _parse(text: str) -> object:
     try:
         return json.loads(text)
     except ValueError:
-        raise Failed(f"expected JSON, but got {excerpt(text)}") from None
+        raise CheckFailed(f"expected JSON, but got {excerpt(text)}") from None

@@ -7,7 +7,7 @@ from random import Random
 
 import PIL.Image
 
-from app.cli.verify.apis import Function
+from app.cli.client.apis import ToolSpec
 from app.protocol.conversation import Json
 
 
@@ -28,7 +28,7 @@ _TEXT = {"type": "string", "minLength": 1, "maxLength": 200}
 
 # Each has what models get wrong without a grammar. Sizes are bounded, so that any model finishes.
 HARD_TOOLS = (
-    Function(
+    ToolSpec(
         "open_ticket",
         "Opens a ticket.",
         _object(
@@ -38,7 +38,7 @@ HARD_TOOLS = (
             assignee={"type": ["string", "null"], "maxLength": 30},
         ),
     ),
-    Function(
+    ToolSpec(
         "edit_file",
         "Applies edits to a file.",
         _object(
@@ -55,7 +55,7 @@ HARD_TOOLS = (
             ),
         ),
     ),
-    Function(
+    ToolSpec(
         "save_plan",
         "Saves a tree of steps.",
         _object(plan={"$ref": "#/$defs/step"})
@@ -71,9 +71,9 @@ HARD_TASK = (
 # The schema allows one value, so two replies must agree even where sampling is not repeatable.
 FIXED_VALUE = {"line": 'naïve 你好 🦊 "quoted" C:\\tmp\nnext line', "count": 42}
 FIXED_SCHEMA = _object(**{key: {"const": value} for key, value in FIXED_VALUE.items()})
-FIXED_TOOL = Function("record", "Records a line and a count.", FIXED_SCHEMA)
+FIXED_TOOL = ToolSpec("record", "Records a line and a count.", FIXED_SCHEMA)
 
-LOCKER_TOOL = Function(
+LOCKER_TOOL = ToolSpec(
     "locker_code", "Returns the code of a locker.", _object(locker={"type": "integer"})
 )
 

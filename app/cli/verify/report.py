@@ -5,25 +5,25 @@ from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from app.cli.client.http import RequestFailed
 from app.cli.verify.checks import Check, Speeds
-from app.cli.verify.connection import RequestFailed
-from app.cli.verify.session import Failed, Session, Skipped
+from app.cli.verify.examiner import CheckFailed, CheckSkipped, Examiner
 from app.protocol.conversation import Json
 
 MAX_REPORTED_CHARS = 2_000  # of one string in a failed exchange
 SLOW_SHARE = 0.5
 
 
-class Verdict(StrEnum):
+class CheckVerdict(StrEnum):
     PASS = "pass"
     FAIL = "FAIL"
     SKIP = "skip"
 
 
 @dataclass(frozen=True)
-class Result:
+class CheckResult:
     name: str
-    verdict: Verdict
+    verdict: CheckVerdict
     detail: str
     seconds: float
     request_ids: list[str]
@@ -31,24 +31,24 @@ class Result:
 
     def line(self) -> str:
         detail = self.detail
-        if self.verdict is Verdict.FAIL and self.request_ids:
+        if self.verdict is CheckVerdict.FAIL and self.request_ids:
             detail += f" (request {self.request_ids[-1]})"
         return f"{self.verdict}  {self.name:<16} {detail}"
 
 
-def run_check(check: Check, session: Session) -> Result:
+def run_check(check: Check, session: Examiner) -> CheckResult:
     started, request_ids = time.monotonic(), session.connection.request_ids
     request_ids.clear()
     exchange: Json = {}
     try:
         if check.needs_kimi and not session.model.is_kimi:
-            raise Skipped("needs Kimi's weights, and this server runs a stand-in")
-        verdict, detail = Verdict.PASS, check.run()
-    except Skipped as reason:
-        verdict, detail = Verdict.SKIP, str(reason)
-    except (Failed, RequestFailed) as fault:
-        verdict, detail, exchange = Verdict.FAIL, str(fault), session.last_exchange
-    return Result(
+            raise CheckSkipped("needs Kimi's weights, and this server runs a stand-in")
+        verdict, detail = CheckVerdict.PASS, check.run()
+    except CheckSkipped as reason:
+        verdict, detail = CheckVerdict.SKIP, str(reason)
+    except (CheckFailed, RequestFailed) as fault:
+        verdict, detail, exchange = CheckVerdict.FAIL, str(fault), session.last_exchange
+    return CheckResult(
         name=check.name,
         verdict=verdict,
         detail=detail,
@@ -58,9 +58,9 @@ def run_check(check: Check, session: Session) -> Result:
     )
 
 
-def summary(results: list[Result]) -> str:
+def summary(results: list[CheckResult]) -> str:
     counts = Counter(result.verdict for result in results)
-    passed, failed, skipped = (counts[verdict] for verdict in Verdict)
+    passed, failed, skipped = (counts[verdict] for verdict in CheckVerdict)
     return f"{passed} passed, {failed} failed, {skipped} skipped"
 
 

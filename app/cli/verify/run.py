@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
+from app.cli.client.http import HttpClient, RequestFailed
 from app.cli.verify.checks import Check, Checks, Speeds
-from app.cli.verify.connection import Connection, RequestFailed
-from app.cli.verify.report import Verdict, run_check, speed_lines, summary
-from app.cli.verify.session import Session
+from app.cli.verify.examiner import Examiner
+from app.cli.verify.report import CheckVerdict, run_check, speed_lines, summary
 from app.config.document import load_config
 from app.protocol.conversation import Json
 from app.protocol.errors import ConfigError
@@ -21,7 +21,7 @@ STANDARD_OUTPUT = "-"
 
 
 @dataclass(frozen=True)
-class Options:
+class VerifyOptions:
     url: str
     key: str
     config: str
@@ -33,10 +33,10 @@ class Options:
     long_prompt_tokens: int
 
 
-def verify(options: Options) -> bool:
+def verify(options: VerifyOptions) -> bool:
     """Prints each verdict as it comes, and returns whether no check failed."""
     predict = _predictor(options.config, options.gpu)
-    with Connection(options.url, options.key, options.timeout_s) as connection:
+    with HttpClient(options.url, options.key, options.timeout_s) as connection:
 
         def say(line: str) -> None:
             stream = sys.stderr if options.report == STANDARD_OUTPUT else sys.stdout
@@ -44,7 +44,7 @@ def verify(options: Options) -> bool:
 
         connection.wait_until_healthy(options.wait_s)
         model, server_version = connection.served_model(), _server_version(connection)
-        session = Session(connection, model)
+        session = Examiner(connection, model)
         checks = Checks(session, options.long_prompt_tokens)
         selected = _select(checks.all(), options.only)
         say(f"Server:  {connection.url} {json.dumps(server_version)}")
@@ -61,7 +61,7 @@ def verify(options: Options) -> bool:
     elif not options.config:
         say("Add --config and --gpu to compare these with the predicted speeds.")
     say(f"\n{summary(results)}")
-    passed = all(result.verdict is not Verdict.FAIL for result in results)
+    passed = all(result.verdict is not CheckVerdict.FAIL for result in results)
     if options.report:
         report = {
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -102,7 +102,7 @@ def _select(checks: list[Check], names: list[str]) -> list[Check]:
     return [check for check in checks if not names or check.name in names]
 
 
-def _server_version(connection: Connection) -> Json:
+def _server_version(connection: HttpClient) -> Json:
     try:
         return connection.get("/version")
     except RequestFailed:  # an earlier release, or a gateway that passes on only /v1

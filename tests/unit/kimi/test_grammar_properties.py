@@ -7,7 +7,7 @@ from random import Random
 import jsonschema
 import pytest
 
-from loadtest.schemas import make_schema, make_value
+from loadtest.inputs.schemas import make_schema, make_value
 from tests.support import HELLO, calls_of, pipeline, tool, tool_with
 from tests.unit.engine.matching import allows, backend, in_mask, matcher, walk
 

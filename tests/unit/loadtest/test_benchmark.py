@@ -6,23 +6,23 @@ import pytest
 
 from app.config.settings import load_settings
 from app.config.stages import Stage, stage_version
-from loadtest import workload
-from loadtest.apis import Api, request_in
-from loadtest.cpu import CpuTime
+from loadtest.benchmark.apis import ApiName, request_in
+from loadtest.benchmark.lineup import OUR_VARIANTS, lineups
+from loadtest.benchmark.measure import ScriptedServer
+from loadtest.benchmark.rounds import add_round, ratio
+from loadtest.harness.cpu import CpuTime
 from loadtest.harness.servers import shipped_config
-from loadtest.lineup import OUR_VARIANTS, lineups
-from loadtest.measure import ScriptedServer
-from loadtest.rounds import add_round, ratio
-from loadtest.scripts import write_file_script
+from loadtest.inputs import workload
+from loadtest.inputs.scripts import write_file_script
 from tests.support import pipeline
 
 
-@pytest.mark.parametrize("api", [Api.MESSAGES, Api.RESPONSES])
+@pytest.mark.parametrize("api", [ApiName.MESSAGES, ApiName.RESPONSES])
 def test_each_api_is_measured_on_the_same_prompt(api):
     model = pipeline("k2.6", worker="replay")
     script = write_file_script(model.vocabulary, 5, 20)
     chat = ScriptedServer(None, script, script_in_request=True).body(
-        workload.Conversation(Random(0), 2_000), max_tokens=16
+        workload.AgentConversation(Random(0), 2_000), max_tokens=16
     )
     chat["model"] = None
     body = request_in(api, chat).partition(b"\r\n\r\n")[2]

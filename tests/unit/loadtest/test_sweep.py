@@ -1,4 +1,4 @@
-"""The sweep's figures and targets, and Locust's retries against a mock server."""
+"""The sweep's figures, and Locust's retries against a mock server."""
 
 import http.server
 import json
@@ -8,20 +8,17 @@ from dataclasses import replace
 
 import PIL.Image
 
+from loadtest.agents.turn_log import TurnLog, TurnRecord, summarize
 from loadtest.harness.servers import BIN
-from loadtest.layouts import (
-    FIRST_RELEASE,
-    GANG,
+from loadtest.sweep.chart import draw_chart
+from loadtest.sweep.layouts import (
     KIMI,
     OFFLOAD,
-    SPLIT,
-    TWO_REPLICAS,
+    TENSOR_ONLY,
     VLLM_LIGHT,
     VLLM_OVERLOADED,
 )
-from loadtest.sweep_chart import draw_chart
-from loadtest.sweep_report import Point, report, targets
-from loadtest.turn_log import TurnLog, TurnRecord, summarize
+from loadtest.sweep.report import Point, report
 from tests.support import ROOT
 
 
@@ -65,7 +62,7 @@ def point(agents, turns_per_minute, p90=1.0, hit_rate=0.96, cpu=0.5):
 
 
 RESULTS = {
-    FIRST_RELEASE: [point(8, 16), point(10, 7, p90=40)],
+    TENSOR_ONLY: [point(8, 16), point(10, 7, p90=40)],
     KIMI: [point(16, 36), point(48, 80), point(56, 70, p90=11), point(96, 60, p90=30, cpu=0.95)],
     OFFLOAD: [point(64, 90), point(80, 95, p90=12)],
     VLLM_LIGHT: [point(16, 36)],
@@ -73,33 +70,9 @@ RESULTS = {
 }
 
 
-def test_each_target_is_computed_and_can_be_missed():
-    checked = [(target.value, target.met) for target in targets(RESULTS)]
-    assert checked == [(6, True), (8, False), (0.75, False), (0.96, True), (10, True), (1, True)]
-
-
-def test_a_gang_and_a_split_are_compared_with_plain_replicas():
-    results = {
-        TWO_REPLICAS: [replace(point(48, 80), arrival_gap_p99_s=0.8)],
-        GANG: [point(48, 80, hit_rate=0.48)],
-        SPLIT: [replace(point(48, 80), arrival_gap_p99_s=0.2)],
-    }
-    assert [(target.value, target.met) for target in targets(results)] == [
-        (0.5, False),
-        (0.25, True),
-    ]
-
-
 def test_the_gap_is_a_percentile_of_tokens_and_not_of_events():
     turn = TurnRecord("a", 0, 0, 1, 5, output_tokens=200, gaps=[0.1, 3, 0.2, 2, 1])
     assert summarize([turn], agents=1, start=0, end=9, speed=2).token_gap_p99_s == 2
-
-
-def test_a_layout_that_serves_nobody_is_a_missed_target():
-    results = RESULTS | {FIRST_RELEASE: [point(6, 7, p90=40)]}
-    assert "agents served by tensor parallelism alone" in [
-        target.name for target in targets(results) if not target.met
-    ]
 
 
 def test_the_report_says_what_is_modelled_and_which_point_is_cpu_bound(capsys, tmp_path):

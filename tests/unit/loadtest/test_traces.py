@@ -8,10 +8,10 @@ from random import Random
 
 import pytest
 
-from loadtest import workload
-from loadtest.agents import TraceAgent, TracePool
-from loadtest.history import History
-from loadtest.traces import BUILT_IN, StartingPoints, Trace, TraceError, TraceTurn, load_traces
+from app.sizing.traces import BUILT_IN, StartingPoints, Trace, TraceError, TraceTurn, load_traces
+from loadtest.agents.behaviour import TraceAgent, TracePool
+from loadtest.agents.history import History
+from loadtest.inputs import workload
 from tests.support import pipeline
 
 LINE = '{"id": "a", "shared": 2000, "turns": [[3000, 0, 50, 0, 1], [3500, 2944, 60, 7.5, 0]]}'

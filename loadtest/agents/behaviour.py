@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from random import Random
 from typing import Protocol
 
-from loadtest import workload
-from loadtest.history import History
-from loadtest.traces import StartingPoints, Trace
-from loadtest.turns import Json, Turn
+from app.cli.client.chat_reply import ChatReply
+from app.protocol.conversation import Json
+from app.sizing.traces import StartingPoints, Trace
+from loadtest.agents.history import History
+from loadtest.inputs import workload
 
 _PAUSE_BETWEEN_CONVERSATIONS_S = 10
 
 
-class Agent(Protocol):
+class Behaviour(Protocol):
     retries_when_overloaded: bool
 
     def next_request(self) -> tuple[float, bytes]:
@@ -23,7 +24,7 @@ class Agent(Protocol):
     def used_call_ids(self) -> set[str]:
         """Returns the ids that a new tool call must not repeat."""
 
-    def receive(self, turn: Turn) -> None:
+    def receive(self, turn: ChatReply) -> None:
         """Takes a turn that had no fault."""
 
     def start_over(self) -> None:
@@ -45,14 +46,14 @@ class ToolLoopAgent:
     def used_call_ids(self) -> set[str]:
         return self._conversation.used_ids
 
-    def receive(self, turn: Turn) -> None:
+    def receive(self, turn: ChatReply) -> None:
         self._conversation.add(turn)
         self._turns_left -= 1
         if not self._turns_left:
             self.start_over()
 
     def start_over(self) -> None:
-        self._conversation = workload.Conversation(Random(), self._history_tokens)
+        self._conversation = workload.AgentConversation(Random(), self._history_tokens)
         self._turns_left = self._turns
 
 
@@ -87,7 +88,7 @@ class TraceAgent:
     def used_call_ids(self) -> set[str]:
         return set()  # the model's calls never enter the history
 
-    def receive(self, turn: Turn) -> None:
+    def receive(self, turn: ChatReply) -> None:
         pass
 
     def start_over(self) -> None:

@@ -41,14 +41,14 @@ class ServedModel(BaseModel):
 
 
 @dataclass(frozen=True)
-class Event:
+class TimedEvent:
     """A server-sent event, and the time from the start of its request to its arrival."""
 
     data: Json
     elapsed_s: float
 
 
-class Connection:
+class HttpClient:
     def __init__(self, url: str, key: str, timeout_s: float) -> None:
         try:
             address = httpx.URL(url.rstrip("/").removesuffix("/v1"))
@@ -83,7 +83,7 @@ class Connection:
         with self._request("POST", path, body) as response:
             return self._read_object(response.read())
 
-    def stream(self, path: str, body: Json) -> Iterator[Event]:
+    def stream(self, path: str, body: Json) -> Iterator[TimedEvent]:
         started, pending = time.monotonic(), b""
         with self._request("POST", path, body | {"stream": True}) as response:
             # httpx's iter_lines also splits at U+2028 and the like, which JSON strings may hold.
@@ -94,7 +94,7 @@ class Connection:
                 *lines, pending = (pending + received).split(b"\n")
                 for line in lines:
                     if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                        yield Event(self._read_object(line[5:]), elapsed_s)
+                        yield TimedEvent(self._read_object(line[5:]), elapsed_s)
 
     def wait_until_healthy(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

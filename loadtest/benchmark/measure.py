@@ -5,18 +5,17 @@ A workload's `seed` makes its requests new to a server that has run it before.
 
 import asyncio
 import itertools
-import json
 import statistics
 from dataclasses import dataclass
 from random import Random
 
-from loadtest import workload
-from loadtest.apis import Api, request_in, streamed_text
-from loadtest.cpu import CpuTime
+from app.protocol.conversation import Json
+from loadtest.benchmark.apis import ApiName, request_in, streamed_turn
+from loadtest.harness.cpu import CpuTime
 from loadtest.harness.servers import Server
-from loadtest.scripts import FIRST_WORD, Script
-from loadtest.turns import Json
-from loadtest.wire import Reply, http_request, send
+from loadtest.harness.wire import RawReply, http_request, send
+from loadtest.inputs import workload
+from loadtest.inputs.scripts import FIRST_WORD, ScriptedReply
 
 STREAMS, TURNS_PER_STREAM = 256, 2
 LONG_USERS, LONG_TOKENS, LONG_TURNS = 16, 64_000, 10
@@ -29,10 +28,10 @@ class ScriptedServer:
     """A server whose worker plays `script` in reply to every request."""
 
     server: Server
-    script: Script
+    script: ScriptedReply
     script_in_request: bool  # the peers' workers read it from a file instead
 
-    def body(self, conversation: workload.Conversation, max_tokens: int) -> Json:
+    def body(self, conversation: workload.AgentConversation, max_tokens: int) -> Json:
         body = {
             "model": "kimi",
             "messages": conversation.messages,
@@ -43,10 +42,12 @@ class ScriptedServer:
         }
         return body | ({"replay": {"token_ids": self.script.ids}} if self.script_in_request else {})
 
-    async def run(self, users: list[list[bytes]], ramp_s: float = 0) -> tuple[list[Reply], CpuTime]:
+    async def run(
+        self, users: list[list[bytes]], ramp_s: float = 0
+    ) -> tuple[list[RawReply], CpuTime]:
         """Sends each user's requests one after another, with all users at once."""
 
-        async def user(index: int, requests: list[bytes]) -> list[Reply]:
+        async def user(index: int, requests: list[bytes]) -> list[RawReply]:
             await asyncio.sleep(ramp_s * index / len(users))
             return [await send(self.server.port, request) for request in requests]
 
@@ -55,14 +56,19 @@ class ScriptedServer:
         return list(itertools.chain(*replies)), CpuTime.of(self.server) - before
 
     async def follow_ups(
-        self, conversations: list[workload.Conversation], api: Api, *, turns: int, max_tokens: int
+        self,
+        conversations: list[workload.AgentConversation],
+        api: ApiName,
+        *,
+        turns: int,
+        max_tokens: int,
     ) -> list[list[bytes]]:
         """Sends each conversation once, to fill the caches, and returns its next requests."""
         for start in range(0, len(conversations), 32):
             batch = conversations[start : start + 32]
             await self.run([[request_in(api, self.body(c, max_tokens=1))] for c in batch])
 
-        def next_request(conversation: workload.Conversation) -> bytes:
+        def next_request(conversation: workload.AgentConversation) -> bytes:
             conversation.add_made_up_turn()
             return request_in(api, self.body(conversation, max_tokens))
 
@@ -82,17 +88,16 @@ def cpu_figures(used: CpuTime, divisor: float) -> Json:
     }
 
 
-async def streams(subject: ScriptedServer, api: Api = Api.CHAT, seed: int = 0) -> Json:
+async def streams(subject: ScriptedServer, api: ApiName = ApiName.CHAT, seed: int = 0) -> Json:
     """CPU in microseconds per token. The streams all start at once."""
     script = subject.script
-    conversations = [workload.Conversation(Random(f"{api} {seed} {n}")) for n in range(STREAMS)]
+    conversations = [
+        workload.AgentConversation(Random(f"{api} {seed} {n}")) for n in range(STREAMS)
+    ]
     users = await subject.follow_ups(conversations, api, turns=TURNS_PER_STREAM, max_tokens=2_000)
     replies, used = await subject.run(users)
     for reply in replies:
-        if api is Api.CHAT:
-            script.check(reply.turn)
-        elif streamed_text(reply) != script.reasoning + json.dumps(script.arguments):
-            raise AssertionError(f"a wrong reply: {reply.body[-500:]!r}")
+        script.check(streamed_turn(api, reply))
     tokens = len(script.ids) * len(replies)
     times = [reply.times_from(_FIRST_TOKEN) for reply in replies]
     gaps = [b - a for moments in times for a, b in itertools.pairwise(moments)]
@@ -104,27 +109,29 @@ async def streams(subject: ScriptedServer, api: Api = Api.CHAT, seed: int = 0) -
 
 
 async def long_follow_ups(
-    subject: ScriptedServer, api: Api = Api.CHAT, seed: int = 0
-) -> tuple[list[Reply], CpuTime]:
-    start_tokens = LONG_TOKENS - LONG_TURNS * workload.Conversation.TURN_TOKENS // 2
+    subject: ScriptedServer, api: ApiName = ApiName.CHAT, seed: int = 0
+) -> tuple[list[RawReply], CpuTime]:
+    start_tokens = LONG_TOKENS - LONG_TURNS * workload.AgentConversation.TURN_TOKENS // 2
     conversations = []
     for user in range(LONG_USERS):
         # The APIs share these histories, so that all fit in the KV cache, but not the new turns.
-        conversations.append(workload.Conversation(rng := Random(f"long {user}"), start_tokens))
+        conversations.append(
+            workload.AgentConversation(rng := Random(f"long {user}"), start_tokens)
+        )
         rng.seed(f"{api} {seed} {user}")
     users = await subject.follow_ups(conversations, api, turns=LONG_TURNS, max_tokens=16)
     return await subject.run(users, ramp_s=0.3)
 
 
-async def long_history(subject: ScriptedServer, api: Api = Api.CHAT, seed: int = 0) -> Json:
+async def long_history(subject: ScriptedServer, api: ApiName = ApiName.CHAT, seed: int = 0) -> Json:
     """CPU in milliseconds per request."""
     replies, used = await long_follow_ups(subject, api, seed)
     for reply in replies:
-        text = reply.turn.reasoning if api is Api.CHAT else streamed_text(reply)
+        text = streamed_turn(api, reply).reasoning
         if len(text.split()) < 10 or not subject.script.reasoning.startswith(text.strip()):
             raise AssertionError(f"a wrong reply: {reply.body[-500:]!r}")
     figures = cpu_figures(used, len(replies) / 1e3)
-    if api is Api.CHAT:
+    if api is ApiName.CHAT:
         figures["prompt_tokens"] = statistics.mean(r.turn.usage["prompt_tokens"] for r in replies)
     return figures
 
@@ -134,7 +141,7 @@ async def first_token(subject: ScriptedServer) -> Json:
     waits = []
     for seed in range(50):
         await asyncio.sleep(0.1)
-        conversation = workload.Conversation(Random(1_000 + seed))
+        conversation = workload.AgentConversation(Random(1_000 + seed))
         waits.append(await subject.time_to_first_token(subject.body(conversation, max_tokens=2)))
     return {"ms": statistics.median(waits[10:]) * 1000}
 
@@ -146,7 +153,7 @@ async def first_use(subject: ScriptedServer, seed: int = 0) -> dict[str, float]:
     for count in (128, 1_000):
         waits = []
         for attempt in range(3):
-            body = subject.body(workload.Conversation(Random(attempt)), max_tokens=2)
+            body = subject.body(workload.AgentConversation(Random(attempt)), max_tokens=2)
             body["tools"] = workload.distinct_tools(count, Random(f"{count} {seed} {attempt}"))
             try:
                 async with asyncio.timeout(FIRST_USE_TIMEOUT_S):

@@ -6,20 +6,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from app.config.document import load_config
+from app.protocol.conversation import Json
 from app.standin import LAG_VARIABLE
+from loadtest.benchmark.peers import Peer
 from loadtest.harness.servers import Product, Server, shipped_config
-from loadtest.peers import Peer
-from loadtest.turns import Json
 
 HARDWARE = "H200"
 _LAG_FILE = "worker-lag"
-FIRST_RELEASE, KIMI, OFFLOAD = "tp8", "kimi", "kimi-offload"
+TENSOR_ONLY, KIMI, OFFLOAD = "tp8", "kimi", "kimi-offload"
 VLLM_LIGHT, VLLM_OVERLOADED = "vllm-serve", "vllm-serve-overloaded"
 TWO_REPLICAS, GANG, SPLIT = "two-replicas", "gang", "split"
 
 
 @dataclass(frozen=True)
-class Layout:
+class SweptServer:
     label: str
     config: str  # the name of a shipped config
     agents: tuple[int, ...]  # tried in turn, until one is not served
@@ -66,24 +66,24 @@ def worker_lag_s(server: Server) -> float:
     return sum(map(float, path.read_text().split())) if path.exists() else 0.0
 
 
-def _on_two_nodes(label: str, config: str, replicas: dict[str, int], **args: object) -> Layout:
-    return Layout(label, config, (48, 96), args, max_speed=5, replicas=replicas)
+def _on_two_nodes(label: str, config: str, replicas: dict[str, int], **args: object) -> SweptServer:
+    return SweptServer(label, config, (48, 96), args, max_speed=5, replicas=replicas)
 
 
 # The front end of `vllm serve` tokenizes every prompt whole, which takes half a second of CPU for
 # a typical one. Its speed is limited so that this does not hold the modelled GPUs back.
 LAYOUTS = {
-    KIMI: Layout("kimi.yaml", "kimi", agents=(16, 40, 48, 56, 64, 72, 80)),
-    FIRST_RELEASE: Layout(
+    KIMI: SweptServer("kimi.yaml", "kimi", agents=(16, 40, 48, 56, 64, 72, 80)),
+    TENSOR_ONLY: SweptServer(
         "tensor parallelism alone",
         "kimi",
         agents=(6, 8, 10, 12, 16),
         args={"engine": {"decode_context_parallel_size": 1}, "admit_by_conversation": False},
         window_factor=1.5,
     ),
-    OFFLOAD: Layout("kimi-offload.yaml", "kimi-offload", agents=(64, 80, 88, 96, 112, 128)),
-    VLLM_LIGHT: Layout("vllm serve", "kimi", agents=(16,), is_peer=True, max_speed=2.5),
-    VLLM_OVERLOADED: Layout("vllm serve", "kimi", agents=(), is_peer=True, max_speed=8),
+    OFFLOAD: SweptServer("kimi-offload.yaml", "kimi-offload", agents=(64, 80, 88, 96, 112, 128)),
+    VLLM_LIGHT: SweptServer("vllm serve", "kimi", agents=(16,), is_peer=True, max_speed=2.5),
+    VLLM_OVERLOADED: SweptServer("vllm serve", "kimi", agents=(), is_peer=True, max_speed=8),
     TWO_REPLICAS: _on_two_nodes("two plain replicas", "kimi", {"Engine": 2}),
     # The shipped gang has 16 ranks of one GPU, each of which would need a CPU core here.
     GANG: _on_two_nodes(

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from app.config.settings import load_settings
 from app.engine.vllm.arguments import plain_arguments
+from app.protocol.conversation import Json
 from app.standin import SCRIPT_VARIABLE, WORKER_VARIABLE
 from loadtest.harness.servers import BIN, Server
-from loadtest.scripts import Script
-from loadtest.turns import Json
+from loadtest.inputs.scripts import ScriptedReply
 
 _FILES = [
     "config.json",
@@ -62,7 +62,7 @@ class Peer(Server):
     def __init__(self, *, rust: bool = False) -> None:
         super().__init__({WORKER_VARIABLE: "replay", "VLLM_USE_RUST_FRONTEND": str(int(rust))})
 
-    def play(self, script: Script) -> None:
+    def play(self, script: ScriptedReply) -> None:
         """Sets the reply to every request. Call it before `start`."""
         path = self.folder / "script.json"
         path.write_text(json.dumps(script.ids))

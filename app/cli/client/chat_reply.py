@@ -1,34 +1,28 @@
-"""Reading a chat completion from any OpenAI-style server, and finding its faults."""
+"""Reading a chat completion, whole or streamed, from any OpenAI-style server."""
 
 import json
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-from jsonschema.protocols import Validator
-
-Json = dict[str, Any]
-_MARKER = re.compile(r"<\|(tool_call|im_|open\||close\||sep\||end_of_msg)|</?think>")
+from app.protocol.conversation import Json
 
 
 @dataclass
-class Call:
+class ReceivedCall:
     id: str
     name: str
     arguments: str = ""
 
 
 @dataclass
-class Turn:
+class ChatReply:
     reasoning: str = ""
     content: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ReceivedCall] = field(default_factory=list)
     finish: str | None = None
     usage: Json = field(default_factory=dict)
     error: str | None = None
     error_code: str = ""  # of an error event
-    _by_index: dict[int, Call] = field(default_factory=dict, compare=False, repr=False)
+    _by_index: dict[int, ReceivedCall] = field(default_factory=dict, compare=False, repr=False)
 
     def read_line(self, line: bytes) -> bool:
         """Reads one line of a stream. Returns whether it carried output."""
@@ -61,7 +55,7 @@ class Turn:
         """Some servers give every fragment index 0 and a fresh id, so only a name opens a call."""
         function, index = fragment.get("function") or {}, fragment.get("index") or 0
         if function.get("name"):
-            self.calls.append(Call(fragment.get("id") or "", function["name"]))
+            self.calls.append(ReceivedCall(fragment.get("id") or "", function["name"]))
             self._by_index[index] = self.calls[-1]
         if not self.calls:
             self.error = "arguments before any call"
@@ -72,39 +66,6 @@ class Turn:
     def cached_tokens(self) -> int:
         details = self.usage.get("prompt_tokens_details") or {}
         return details.get("cached_tokens") or self.usage.get("cached_tokens") or 0
-
-    def has_complete_call(self) -> bool:
-        return bool(self.calls) and (
-            len(self.calls) > 1
-            or self.finish is not None
-            or (
-                self.calls[0].arguments.endswith("}")
-                and _parse_json(self.calls[0].arguments) is not None
-            )
-        )
-
-    def faults(
-        self, validators: Mapping[str, Validator], used_ids: set[str]
-    ) -> tuple[list[str], int]:
-        """Returns what is wrong with the turn, and how many of its calls are valid."""
-        faults = [self.error] if self.error else []
-        if self.finish is None:
-            faults.append("a stream with no finish")
-        if _MARKER.search(self.reasoning) or _MARKER.search(self.content):
-            faults.append("a marker in text")
-        valid, ids = 0, set()
-        truncated = self.finish in ("length", None)  # the last call may then be incomplete
-        for call in self.calls[:-1] if truncated else self.calls:
-            if call.name not in validators:
-                faults.append("an undeclared tool")
-            elif not validators[call.name].is_valid(_parse_json(call.arguments)):
-                faults.append("arguments that break the schema")
-            elif call.id in used_ids or call.id in ids:
-                faults.append("a repeated id")
-            else:
-                valid += 1
-            ids.add(call.id)
-        return faults, valid
 
     def message(self) -> Json:
         message: Json = {
@@ -122,10 +83,3 @@ class Turn:
                 for c in self.calls
             ]
         return message
-
-
-def _parse_json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return None

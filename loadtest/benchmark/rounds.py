@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from loadtest.turns import Json
+from app.protocol.conversation import Json
 
 Results = dict[str, Json]  # by server, then by workload
 Row = tuple[str, str]  # a server and a workload

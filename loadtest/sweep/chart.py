@@ -3,9 +3,9 @@
 from collections import defaultdict
 from pathlib import Path
 
-from loadtest.layouts import VLLM_LIGHT, nodes_of
-from loadtest.sweep_report import MODELLED, Point, Results, is_modelled, label_of
-from loadtest.turn_log import FIRST_TOKEN_LIMIT_S
+from loadtest.agents.turn_log import FIRST_TOKEN_LIMIT_S
+from loadtest.sweep.layouts import VLLM_LIGHT, nodes_of
+from loadtest.sweep.report import MODELLED, Point, Results, is_modelled, label_of
 
 
 def draw_chart(results: Results, path: Path) -> None:

@@ -6,11 +6,11 @@ import time
 from random import Random
 
 from app.kimi.vocabulary import Vocabulary
-from loadtest import workload
-from loadtest.heavy_requests import HeavyLoad, heavy_loads
-from loadtest.scripts import call_script
-from loadtest.turns import Json
-from loadtest.wire import Reply, http_request, send
+from app.protocol.conversation import Json
+from loadtest.benchmark.heavy_requests import HeavyLoad, heavy_loads
+from loadtest.harness.wire import RawReply, http_request, send
+from loadtest.inputs import workload
+from loadtest.inputs.scripts import call_script
 
 STEADY_STREAMS = 32
 MEASURE_S = 3
@@ -27,10 +27,10 @@ async def neighbours(port: int, vocabulary: Vocabulary) -> dict[str, Json]:
         "repetition_detection": {},
         "replay": {"token_ids": call_script(vocabulary, "", "write_file", arguments).ids},
     }
-    steady = [Reply() for _ in range(STEADY_STREAMS)]
+    steady = [RawReply() for _ in range(STEADY_STREAMS)]
     tasks = []
     for seed, reply in enumerate(steady):
-        body = fields | {"messages": workload.Conversation(Random(f"steady {seed}")).messages}
+        body = fields | {"messages": workload.AgentConversation(Random(f"steady {seed}")).messages}
         tasks.append(asyncio.create_task(send(port, http_request(body), reply)))
     try:
         await asyncio.sleep(MEASURE_S)
@@ -77,13 +77,13 @@ async def _apply(port: int, load: HeavyLoad, rounds: list[list[bytes]]) -> int:
     return sent
 
 
-def _tokens_per_s(replies: list[Reply], start: float, end: float) -> float:
+def _tokens_per_s(replies: list[RawReply], start: float, end: float) -> float:
     arrived = (data for reply in replies for at, data in reply.arrivals if start <= at < end)
     return sum(data.count(_WORD.encode()) for data in arrived) / (end - start)
 
 
-def _longest_gap_s(replies: list[Reply], start: float, end: float) -> float:
-    def gaps(reply: Reply) -> list[float]:
+def _longest_gap_s(replies: list[RawReply], start: float, end: float) -> float:
+    def gaps(reply: RawReply) -> list[float]:
         moments = [start, *(at for at, _ in reply.arrivals if start <= at < end), end]
         return [later - earlier for earlier, later in itertools.pairwise(moments)]
 

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from app.kimi.families import FAMILIES
 from app.kimi.vocabulary import load_vocabulary
-from loadtest.benchmark_report import NO_GRAMMAR, OURS, RUST, VLLM, VLLM_GRAMMAR
+from app.protocol.conversation import Json
+from loadtest.benchmark.checkout import Checkout
+from loadtest.benchmark.measure import ScriptedServer
+from loadtest.benchmark.peers import Peer
+from loadtest.benchmark.report import CHECKOUT, NO_GRAMMAR, OURS, RUST, VLLM, VLLM_GRAMMAR
 from loadtest.harness.servers import START_TIMEOUT_S, Product, shipped_config, title_of, wait_for
-from loadtest.measure import ScriptedServer
-from loadtest.peers import Peer
-from loadtest.scripts import write_file_script
-from loadtest.turns import Json
+from loadtest.inputs.scripts import write_file_script
 
 DRAFTS, DRAFTS_NO_GRAMMAR = "ours, 3 drafts", "ours, 3 drafts, no grammar"
 _DRAFTS: Json = {"engine": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}}
@@ -39,13 +40,14 @@ SETTLE_S = 5  # after a replica starts, Ray starts an idle worker in its place
 def lineups(names: list[str]) -> list[list[str]]:
     """Groups the servers. One that is compared with no other has a lineup of its own."""
     groups = [[name for name in group if name in names] for group in _COMPARED]
-    alone = [[name] for name in names if not any(name in group for group in _COMPARED)]
+    groups[0] += [name for name in names if name.startswith(CHECKOUT)]
+    alone = [[name] for name in names if not any(name in group for group in groups)]
     return [group for group in groups + alone if group]
 
 
 class Lineup(ExitStack):
-    """Use it in a `with` block. Two Ray clusters would want the same ports, so our variants share
-    one, which is given each variant's config in its turn."""
+    """Use it in a `with` block. Our variants share one Ray cluster,
+    which is given each variant's config in its turn."""
 
     def __init__(self, model: Path) -> None:
         super().__init__()
@@ -53,6 +55,7 @@ class Lineup(ExitStack):
         self.vocabulary = load_vocabulary(str(model), FAMILIES["k2.5"])
         self.script = write_file_script(self.vocabulary, thinking_tokens=200, file_tokens=270)
         self._peers: dict[str, Peer] = {}
+        self._checkouts: dict[str, Checkout] = {}
         self._deployed = ""
 
     def start(self, names: list[str]) -> None:
@@ -61,6 +64,10 @@ class Lineup(ExitStack):
                 peer = self._peers[name] = self.enter_context(Peer(rust=name.startswith(RUST)))
                 peer.play(self.script)
                 peer.start(self._config(name), self._model, **PEERS[name])
+            elif name.startswith(CHECKOUT):
+                checkout = Checkout(Path(name.removeprefix(CHECKOUT)))
+                self._checkouts[name] = self.enter_context(checkout)
+                checkout.start(self._model)
             elif not self._deployed:
                 self._product = self.enter_context(Product()).start(self._config(name))
                 self._deployed = name
@@ -69,6 +76,8 @@ class Lineup(ExitStack):
     def server(self, name: str) -> ScriptedServer:
         if name in PEERS:
             return ScriptedServer(self._peers[name], self.script, script_in_request=False)
+        if name in self._checkouts:
+            return ScriptedServer(self._checkouts[name], self.script, script_in_request=True)
         if name != self._deployed:
             self._deploy(name)
         return ScriptedServer(self._product, self.script, script_in_request=True)

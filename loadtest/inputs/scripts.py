@@ -4,30 +4,30 @@ import json
 from dataclasses import dataclass
 from random import Random
 
+from app.cli.client.apis import Ending, ModelTurn
 from app.kimi import formats
 from app.kimi.vocabulary import Vocabulary
-from loadtest.turns import Turn
-from loadtest.workload import prose
+from loadtest.inputs.workload import prose
 
 FIRST_WORD = "Firstly"  # marks the first token in a stream
 
 
 @dataclass
-class Script:
+class ScriptedReply:
     ids: list[int]
     reasoning: str
     arguments: dict[str, str]
     tool: str = "write_file"
 
-    def check(self, turn: Turn) -> None:
+    def check(self, turn: ModelTurn) -> None:
         got = turn.reasoning.strip(), [(c.name, json.loads(c.arguments)) for c in turn.calls]
-        if got != (self.reasoning, [(self.tool, self.arguments)]) or turn.finish != "tool_calls":
+        if got != (self.reasoning, [(self.tool, self.arguments)]) or turn.finish != Ending.CALLS:
             raise AssertionError(f"a wrong reply: {turn}")
 
 
 def write_file_script(
     vocabulary: Vocabulary, thinking_tokens: int, file_tokens: int, seed: int = 0
-) -> Script:
+) -> ScriptedReply:
     """K2.5 thinks, then writes a file whose lines hold quotes and escapes, as code does."""
     rng = Random(seed)
     reasoning = f"{FIRST_WORD} {prose(rng, thinking_tokens)}"
@@ -38,7 +38,7 @@ def write_file_script(
 
 def call_script(
     vocabulary: Vocabulary, reasoning: str, tool: str, arguments: dict[str, str]
-) -> Script:
+) -> ScriptedReply:
     """A K2.5 turn of reasoning and one tool call."""
     parts = [
         reasoning, formats.THINK_END, formats.SECTION, formats.CALL, f"functions.{tool}:900",
@@ -51,4 +51,4 @@ def call_script(
         for part in parts
         for i in ([control[part]] if part in control else vocabulary.encode(part))
     ]
-    return Script(ids, reasoning, arguments, tool)
+    return ScriptedReply(ids, reasoning, arguments, tool)

@@ -1,14 +1,13 @@
-"""The benchmark's tables and targets."""
+"""The benchmark's tables."""
 
-from collections.abc import Iterator
-
-from loadtest.measure import FIRST_USE_TIMEOUT_S, STREAMS
-from loadtest.rounds import Results, Row, ratio
-from loadtest.tables import Limit, Target, print_table, print_targets
-from loadtest.turns import Json
+from app.protocol.conversation import Json
+from loadtest.benchmark.measure import FIRST_USE_TIMEOUT_S, STREAMS
+from loadtest.benchmark.rounds import Results, Row, ratio
+from loadtest.harness.tables import print_table
 
 OURS, NO_GRAMMAR = "ours", "ours, no grammar"
 VLLM, VLLM_GRAMMAR, RUST = "vllm serve", "vllm serve, with its grammar", "rust"
+CHECKOUT = "checkout "  # and its folder
 _STREAM_WORKLOADS = {"streams": "", "messages": ", /v1/messages", "responses": ", /v1/responses"}
 _LONG_WORKLOADS = {
     "long history": "",
@@ -40,6 +39,16 @@ def report(results: Results) -> None:
         (
             [name, r["cpu"], relative(row, "cpu", VLLM, "streams"), *map(r.get, stream_columns)]
             for name, row, r in rows_of(_STREAM_WORKLOADS)
+        ),
+    )
+    others = [name for name in results if name.startswith(CHECKOUT)] if OURS in results else []
+    print_table(
+        ["Our CPU, relative to", "Workload", "Median of the rounds' ratios"],
+        (
+            [name, workload, ratio(results, "cpu", (OURS, workload), (name, workload))]
+            for name in others
+            for workload in (*_STREAM_WORKLOADS, *_LONG_WORKLOADS)
+            if workload in results[name]
         ),
     )
     print_table(
@@ -75,31 +84,3 @@ def report(results: Results) -> None:
         ),
     )
     print_table(["Grammar alone", "Result"], results.get("grammar", {}).items())
-    print_targets(targets(results))
-
-
-def targets(results: Results) -> Iterator[Target]:
-    """Yields the targets that the measured servers are enough to check."""
-    if "grammar" in results:
-        name = "slowest schema, ms per token"
-        yield Target(name, results["grammar"][name], Limit.MAX, 0.5)
-    if OURS not in results:
-        return
-    ours = results[OURS]
-    streams, plain = (OURS, "streams"), (NO_GRAMMAR, "streams")
-    if NO_GRAMMAR in results:
-        added = ratio(results, "engine_cpu", streams, plain) - 1
-        yield Target("CPU that the grammar adds to the engine core's", added, Limit.MAX, 0.4)
-        rate = ratio(results, "tokens_per_s", streams, plain)
-        yield Target("token rate, relative to no grammar", rate, Limit.MIN, 0.9)
-    if VLLM in results:
-        cpu = ratio(results, "cpu", streams, (VLLM, "streams"))
-        yield Target("CPU per token, relative to vllm serve", cpu, Limit.MAX, 0.25)
-    yield Target("p99 gap between events, ms", ours["streams"]["gap_p99_ms"], Limit.MAX, 100)
-    for workload, suffix in _LONG_WORKLOADS.items() if RUST in results else ():
-        cpu = ratio(results, "cpu", (OURS, workload), (RUST, "long history"))
-        yield Target(f"CPU per follow-up turn{suffix}, relative to rust", cpu, Limit.MAX, 1.3)
-    yield Target("first use of 128 tools, s", ours["first use"]["128"], Limit.MAX, 0.3)
-    yield Target("first use of 1,000 tools, s", ours["first use"]["1000"], Limit.MAX, 3)
-    slowest = min(figures["rate_share"] for figures in ours["neighbours"].values())
-    yield Target("steady streams' rate beside the worst heavy load", slowest, Limit.MIN, 0.8)

@@ -1,22 +1,10 @@
-"""The sweep's tables and targets."""
+"""The sweep's tables."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from loadtest.layouts import (
-    FIRST_RELEASE,
-    GANG,
-    HARDWARE,
-    KIMI,
-    LAYOUTS,
-    OFFLOAD,
-    SPLIT,
-    TWO_REPLICAS,
-    VLLM_LIGHT,
-    VLLM_OVERLOADED,
-)
-from loadtest.tables import Limit, Target, print_table, print_targets
-from loadtest.turn_log import Service
+from loadtest.agents.turn_log import Service
+from loadtest.harness.tables import print_table
+from loadtest.sweep.layouts import HARDWARE, LAYOUTS, VLLM_LIGHT, VLLM_OVERLOADED
 
 MODELLED = f"Modelled for nodes of 8 {HARDWARE} GPUs, not measured on GPUs"
 _SATURATED, _MAX_WORKER_LAG = 0.9, 0.05
@@ -47,45 +35,6 @@ def agents_served(points: list[Point]) -> int:
     return max((point.service.agents for point in points if point.service.served), default=0)
 
 
-def targets(results: Results) -> Iterator[Target]:
-    """Yields the targets that the measured layouts are enough to check."""
-
-    def at(name: str, agents: int) -> Service | None:
-        return next((p.service for p in results.get(name, []) if p.service.agents == agents), None)
-
-    for name in results.keys() - {VLLM_LIGHT, VLLM_OVERLOADED}:
-        if not agents_served(results[name]):  # the ratios that need it cannot be checked
-            yield Target(f"agents served by {label_of(name)}", 0, Limit.MIN, 1)
-    if baseline := agents_served(results.get(FIRST_RELEASE, [])):
-        for name, factor in ((KIMI, 5), (OFFLOAD, 10)):
-            if name in results:
-                title = f"agents served by {label_of(name)}, relative to {label_of(FIRST_RELEASE)}"
-                yield Target(title, agents_served(results[name]) / baseline, Limit.MIN, factor)
-    agents = 2 * agents_served(results.get(KIMI, []))
-    if ours := at(KIMI, agents):
-        title = f"at {agents} agents, twice its capacity:"
-        peak = max(point.service.turns_per_minute for point in results[KIMI])
-        share = ours.turns_per_minute / peak
-        yield Target(f"{title} turns, relative to the peak", share, Limit.MIN, 0.9)
-        yield Target(f"{title} hit rate", ours.hit_rate, Limit.MIN, 0.9)
-        if (peer := at(VLLM_OVERLOADED, agents)) and peer.turns:
-            ratio = ours.turns_per_minute / peer.turns_per_minute
-            yield Target(f"{title} turns, relative to vllm serve", ratio, Limit.MIN, 3)
-    for peer in (point.service for point in results.get(VLLM_LIGHT, [])):
-        if (ours := at(KIMI, peer.agents)) and peer.turns:
-            title = f"at {peer.agents} agents, below capacity: turns, relative to vllm serve"
-            yield Target(title, ours.turns_per_minute / peer.turns_per_minute, Limit.MIN, 1)
-    for plain in results.get(TWO_REPLICAS, []):
-        title = f"at {plain.service.agents} agents, relative to plain replicas:"
-        if gang := at(GANG, plain.service.agents):
-            share = gang.hit_rate / plain.service.hit_rate
-            yield Target(f"{title} a gang's hit rate", share, Limit.MIN, 0.95)
-        for split in results.get(SPLIT, []) if plain.arrival_gap_p99_s else ():
-            if split.arrival_gap_p99_s and split.service.agents == plain.service.agents:
-                share = split.arrival_gap_p99_s / plain.arrival_gap_p99_s
-                yield Target(f"{title} the split's p99 gap under arrivals", share, Limit.MAX, 0.5)
-
-
 def report(results: Results) -> None:
     if is_modelled(results):
         print(f"\n{MODELLED}.")
@@ -102,7 +51,6 @@ def report(results: Results) -> None:
             if points and name not in (VLLM_LIGHT, VLLM_OVERLOADED)
         ),
     )
-    print_targets(targets(results))
     if any(point.cpu_bound for points in results.values() for point in points):
         print("\nA CPU-bound point shows this machine's limit, not the server's. Lower --speed.")
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cache
 from random import Random
 
+from app.protocol.conversation import Json
+from app.sizing.traces import TraceTurn
 from app.standin.replay.directive import directive
-from loadtest.traces import TraceTurn
-from loadtest.turns import Json
 
 CALLED_TOOL = "run_tests"  # it has no required parameter, so the replay worker can call it
 MIN_TOOLS = 8  # of `workload.tools`, so that those which a history calls are declared

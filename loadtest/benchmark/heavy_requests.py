@@ -10,9 +10,9 @@ from random import Random
 import PIL.Image
 
 from app.kimi.vocabulary import Vocabulary
-from loadtest import workload
-from loadtest.scripts import call_script, write_file_script
-from loadtest.turns import Json
+from app.protocol.conversation import Json
+from loadtest.inputs import workload
+from loadtest.inputs.scripts import call_script, write_file_script
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def heavy_loads(vocabulary: Vocabulary) -> dict[str, HeavyLoad]:
 
 
 def _body(rng: Random, history_tokens: int = 0, /, **fields: object) -> Json:
-    messages = workload.Conversation(rng, history_tokens).messages
+    messages = workload.AgentConversation(rng, history_tokens).messages
     return {"model": "kimi", "messages": messages, "stream": True, "max_tokens": 16} | fields
 
 

@@ -3,35 +3,32 @@
 import json
 from enum import StrEnum
 
-from loadtest import workload
-from loadtest.turns import Json
-from loadtest.wire import Reply, http_request
+from app.cli.client.apis import APIS, ModelTurn
+from app.protocol.conversation import Json
+from loadtest.harness.wire import RawReply, http_request
+from loadtest.inputs import workload
 
 
-class Api(StrEnum):
+class ApiName(StrEnum):
     CHAT = "chat"
     MESSAGES = "messages"
     RESPONSES = "responses"
 
 
-def request_in(api: Api, chat: Json) -> bytes:
+def request_in(api: ApiName, chat: Json) -> bytes:
     match api:
-        case Api.CHAT:
+        case ApiName.CHAT:
             return http_request(chat)
-        case Api.MESSAGES:
+        case ApiName.MESSAGES:
             return http_request(_as_messages(chat), "/v1/messages")
-        case Api.RESPONSES:
+        case ApiName.RESPONSES:
             return http_request(_as_responses(chat), "/v1/responses")
 
 
-def streamed_text(reply: Reply) -> str:
-    """Joins the reasoning and the call's arguments of a Messages or Responses stream."""
-    events = [json.loads(line[5:]) for line in reply.body.split(b"\n") if line.startswith(b"data:")]
-    deltas = [event["delta"] for event in events if "delta" in event]
-    return "".join(
-        delta if isinstance(delta, str) else delta.get("thinking") or delta.get("partial_json", "")
-        for delta in deltas
-    )
+def streamed_turn(api: ApiName, reply: RawReply) -> ModelTurn:
+    [client] = [client for client in APIS if client.name == api]
+    lines = (line for line in reply.body.split(b"\n") if line.startswith(b"data: {"))
+    return client.read(client.fold([json.loads(line[5:]) for line in lines]))
 
 
 def _as_messages(chat: Json) -> Json:

@@ -4,8 +4,8 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
+from loadtest.agents.turn_log import TurnLog
 from loadtest.harness.servers import BIN, Server, wait_for
-from loadtest.turn_log import TurnLog
 
 
 class Swarm(Server):
@@ -17,7 +17,7 @@ class Swarm(Server):
         self.turns, self.agents = TurnLog(log_path), 0
         self.spawn(
             BIN / "locust",
-            f"--locustfile={Path(__file__).with_name('locustfile.py')}",
+            f"--locustfile={Path(__file__).parent.with_name('locustfile.py')}",
             f"--host={url}",
             "--web-host=127.0.0.1",
             f"--web-port={self.port}",

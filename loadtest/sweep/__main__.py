@@ -15,17 +15,17 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from loadtest.cpu import CpuTime
+from app.sizing.traces import BUILT_IN, TraceError, load_traces
+from loadtest.agents.turn_log import summarize
+from loadtest.benchmark.peers import add_checkpoint_option, text_model_folder
+from loadtest.harness.cpu import CpuTime
+from loadtest.harness.options import ascending_counts, positive_number
 from loadtest.harness.servers import Server, wait_for
-from loadtest.layouts import KIMI, LAYOUTS, VLLM_OVERLOADED, nodes_of, worker_lag_s
-from loadtest.options import ascending_counts, positive_number
-from loadtest.peers import add_checkpoint_option, text_model_folder
-from loadtest.swarm import Swarm
-from loadtest.sweep_chart import draw_chart
-from loadtest.sweep_report import Point, Results, agents_served, point_row, report, targets
-from loadtest.tables import format_row
-from loadtest.traces import BUILT_IN, TraceError, load_traces
-from loadtest.turn_log import summarize
+from loadtest.harness.tables import format_row
+from loadtest.sweep.chart import draw_chart
+from loadtest.sweep.layouts import KIMI, LAYOUTS, VLLM_OVERLOADED, nodes_of, worker_lag_s
+from loadtest.sweep.report import Point, Results, agents_served, point_row, report
+from loadtest.sweep.swarm import Swarm
 
 # Seconds on the server's clock.
 JOIN_INTERVAL_S = 10  # a new agent's whole prompt has to be prefilled, which takes most of this
@@ -174,7 +174,7 @@ def _parse_options() -> argparse.Namespace:
     return options
 
 
-def main() -> int:
+def main() -> None:
     options = _parse_options()
     earlier = msgspec.json.decode(options.json.read_bytes(), type=Results) if options.resume else {}
     sweep = Sweep(options, earlier)
@@ -188,8 +188,7 @@ def main() -> int:
     report(sweep.results)
     if options.chart:
         draw_chart(sweep.results, options.chart)
-    return int(not all(target.met for target in targets(sweep.results)))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

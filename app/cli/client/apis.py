@@ -8,17 +8,18 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from app.cli.client.chat_reply import ChatReply, ReceivedCall
 from app.protocol.conversation import Json
 
 
-class Finish(StrEnum):
+class Ending(StrEnum):
     ANSWER = "answer"
     CALLS = "tool calls"
     LENGTH = "token limit"
 
 
 @dataclass(frozen=True)
-class Function:
+class ToolSpec:
     name: str
     description: str
     parameters: Json
@@ -27,7 +28,7 @@ class Function:
 @dataclass(frozen=True)
 class Question:
     history: list[Json]  # in the shape of the API that will carry it
-    tools: tuple[Function, ...] = ()
+    tools: tuple[ToolSpec, ...] = ()
     forced_tool: str = ""
     forbids_calls: bool = False
     answer_schema: Json = field(default_factory=dict)
@@ -37,18 +38,11 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Call:
-    id: str
-    name: str
-    arguments: str
-
-
-@dataclass(frozen=True)
-class Turn:
+class ModelTurn:
     reasoning: str
     text: str
-    calls: list[Call]
-    finish: Finish
+    calls: list[ReceivedCall]
+    finish: Ending
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
@@ -59,7 +53,7 @@ def user(content: str | list[Json]) -> Json:
     return {"role": "user", "content": content}
 
 
-class Api(ABC):
+class ApiClient(ABC):
     """A reply that lacks a field raises LookupError, TypeError or ValueError."""
 
     name: str
@@ -69,19 +63,19 @@ class Api(ABC):
     def request(self, question: Question) -> Json: ...
 
     @abstractmethod
-    def read(self, reply: Json) -> Turn: ...
+    def read(self, reply: Json) -> ModelTurn: ...
 
     @abstractmethod
     def fold(self, events: list[Json]) -> Json:
         """The whole reply that a stream's deltas add up to."""
 
     @abstractmethod
-    def tool_result(self, call: Call, text: str) -> Json: ...
+    def tool_result(self, call: ReceivedCall, text: str) -> Json: ...
 
 
-class Chat(Api):
+class Chat(ApiClient):
     name, path = "chat", "/v1/chat/completions"
-    _FINISHES = {"stop": Finish.ANSWER, "tool_calls": Finish.CALLS, "length": Finish.LENGTH}
+    _FINISHES = {"stop": Ending.ANSWER, "tool_calls": Ending.CALLS, "length": Ending.LENGTH}
 
     def request(self, question: Question) -> Json:
         body: Json = {"messages": question.history, "max_completion_tokens": question.max_tokens}
@@ -98,50 +92,36 @@ class Chat(Api):
             body["reasoning_effort"] = "low"
         return body
 
-    def read(self, reply: Json) -> Turn:
-        (choice,), usage = reply["choices"], reply["usage"]
-        message = choice["message"]
-        return Turn(
-            reasoning=message.get("reasoning_content") or "",
-            text=message["content"] or "",
-            calls=[
-                Call(call["id"], call["function"]["name"], call["function"]["arguments"])
-                for call in message.get("tool_calls") or ()
-            ],
-            finish=self._FINISHES[choice["finish_reason"]],
-            prompt_tokens=usage["prompt_tokens"],
-            cached_tokens=usage["prompt_tokens_details"]["cached_tokens"],
-            output_tokens=usage["completion_tokens"],
-            history=[message],
+    def read(self, reply: Json) -> ModelTurn:
+        whole = ChatReply()
+        whole.read(reply)
+        return ModelTurn(
+            reasoning=whole.reasoning,
+            text=whole.content,
+            calls=whole.calls,
+            finish=self._FINISHES[whole.finish or ""],
+            prompt_tokens=whole.usage["prompt_tokens"],
+            cached_tokens=whole.cached_tokens,
+            output_tokens=whole.usage["completion_tokens"],
+            history=[whole.message()],
         )
 
     def fold(self, events: list[Json]) -> Json:
-        message: Json = {"role": "assistant", "content": ""}
-        calls: dict[int, Json] = {}
-        choices = [choice for event in events for choice in event["choices"]]
-        for delta in (choice["delta"] for choice in choices):
-            for key in ("content", "reasoning_content"):
-                if delta.get(key):
-                    message[key] = message.get(key, "") + delta[key]
-            for part in delta.get("tool_calls") or ():
-                if part["index"] not in calls:
-                    function = {"name": part["function"]["name"], "arguments": ""}
-                    call = {"id": part["id"], "type": "function", "function": function}
-                    calls[part["index"]] = call
-                arguments = part["function"].get("arguments", "")
-                calls[part["index"]]["function"]["arguments"] += arguments
-        if calls:
-            message["tool_calls"] = list(calls.values())
-        choice = {"message": message, "finish_reason": choices[-1]["finish_reason"]}
-        return {"choices": [choice], "usage": events[-1]["usage"]}
+        streamed = ChatReply()
+        for event in events:
+            streamed.read(event)
+        if streamed.error:
+            raise ValueError(streamed.error)
+        choice = {"message": streamed.message(), "finish_reason": streamed.finish}
+        return {"choices": [choice], "usage": streamed.usage}
 
-    def tool_result(self, call: Call, text: str) -> Json:
+    def tool_result(self, call: ReceivedCall, text: str) -> Json:
         return {"role": "tool", "tool_call_id": call.id, "content": text}
 
 
-class Messages(Api):
+class Messages(ApiClient):
     name, path = "messages", "/v1/messages"
-    _FINISHES = {"end_turn": Finish.ANSWER, "tool_use": Finish.CALLS, "max_tokens": Finish.LENGTH}
+    _FINISHES = {"end_turn": Ending.ANSWER, "tool_use": Ending.CALLS, "max_tokens": Ending.LENGTH}
 
     def request(self, question: Question) -> Json:
         body: Json = {"messages": question.history, "max_tokens": question.max_tokens}
@@ -160,13 +140,13 @@ class Messages(Api):
             body["output_config"]["format"] = schema
         return body
 
-    def read(self, reply: Json) -> Turn:
+    def read(self, reply: Json) -> ModelTurn:
         blocks, usage = reply["content"], reply["usage"]
-        return Turn(
+        return ModelTurn(
             reasoning="".join(b["thinking"] for b in blocks if b["type"] == "thinking"),
             text="".join(b["text"] for b in blocks if b["type"] == "text"),
             calls=[
-                Call(b["id"], b["name"], json.dumps(b["input"]))
+                ReceivedCall(b["id"], b["name"], json.dumps(b["input"]))
                 for b in blocks
                 if b["type"] == "tool_use"
             ],
@@ -195,11 +175,11 @@ class Messages(Api):
         usage = first["message"]["usage"] | ending["usage"]
         return {"content": blocks, "stop_reason": ending["delta"]["stop_reason"], "usage": usage}
 
-    def tool_result(self, call: Call, text: str) -> Json:
+    def tool_result(self, call: ReceivedCall, text: str) -> Json:
         return user([{"type": "tool_result", "tool_use_id": call.id, "content": text}])
 
 
-class Responses(Api):
+class Responses(ApiClient):
     name, path = "responses", "/v1/responses"
 
     def request(self, question: Question) -> Json:
@@ -217,23 +197,23 @@ class Responses(Api):
             body["reasoning"] = {"effort": "low"}
         return body
 
-    def read(self, reply: Json) -> Turn:
+    def read(self, reply: Json) -> ModelTurn:
         items, usage = reply["output"], reply["usage"]
 
         def text_of(kind: str) -> str:
             return "".join(p["text"] for i in items if i["type"] == kind for p in i["content"])
 
         calls = [
-            Call(item["call_id"], item["name"], item["arguments"])
+            ReceivedCall(item["call_id"], item["name"], item["arguments"])
             for item in items
             if item["type"] == "function_call"
         ]
-        completed = Finish.CALLS if calls else Finish.ANSWER
-        return Turn(
+        completed = Ending.CALLS if calls else Ending.ANSWER
+        return ModelTurn(
             reasoning=text_of("reasoning"),
             text=text_of("message"),
             calls=calls,
-            finish={"completed": completed, "incomplete": Finish.LENGTH}[reply["status"]],
+            finish={"completed": completed, "incomplete": Ending.LENGTH}[reply["status"]],
             prompt_tokens=usage["input_tokens"],
             cached_tokens=usage["input_tokens_details"]["cached_tokens"],
             output_tokens=usage["output_tokens"],
@@ -250,7 +230,7 @@ class Responses(Api):
                 raise ValueError(f"the deltas of a {item['type']} item do not add up to it")
         return reply
 
-    def tool_result(self, call: Call, text: str) -> Json:
+    def tool_result(self, call: ReceivedCall, text: str) -> Json:
         return {"type": "function_call_output", "call_id": call.id, "output": text}
 
 

@@ -6,13 +6,14 @@ import time
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from loadtest.turns import Json, Turn
+from app.cli.client.chat_reply import ChatReply
+from app.protocol.conversation import Json
 
 TIMEOUT_S = 600
 
 
 @dataclass
-class Reply:
+class RawReply:
     sent: float = field(default_factory=time.monotonic)
     arrivals: list[tuple[float, bytes]] = field(default_factory=list)
 
@@ -32,8 +33,8 @@ class Reply:
         return b"".join(parts)
 
     @cached_property
-    def turn(self) -> Turn:
-        turn = Turn()
+    def turn(self) -> ChatReply:
+        turn = ChatReply()
         if self.body.startswith(b"{"):
             turn.read(json.loads(self.body))
         for line in self.body.split(b"\n"):
@@ -47,7 +48,7 @@ class Reply:
 
 
 class _Listener(asyncio.Protocol):
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: RawReply) -> None:
         self._arrivals = reply.arrivals
         self.closed = asyncio.get_running_loop().create_future()
 
@@ -68,8 +69,8 @@ def http_request(body: Json, path: str = "/v1/chat/completions", key: str = "non
     return head.encode() + data
 
 
-async def send(port: int, request: bytes, reply: Reply | None = None) -> Reply:
-    reply = reply or Reply()
+async def send(port: int, request: bytes, reply: RawReply | None = None) -> RawReply:
+    reply = reply or RawReply()
     loop = asyncio.get_running_loop()
     transport, listener = await loop.create_connection(lambda: _Listener(reply), "127.0.0.1", port)
     try:

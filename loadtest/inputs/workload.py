@@ -3,7 +3,8 @@
 import json
 from random import Random
 
-from loadtest.turns import Call, Json, Turn
+from app.cli.client.chat_reply import ChatReply, ReceivedCall
+from app.protocol.conversation import Json
 
 SYSTEM = (
     "You are a coding agent in a Python repository. Use the tools to inspect and change it. "
@@ -88,7 +89,7 @@ def prose(rng: Random, tokens: int) -> str:
     return " ".join(rng.choices(_WORDS, k=tokens))
 
 
-class Conversation:
+class AgentConversation:
     RESULT_TOKENS = 380
     TURN_TOKENS = RESULT_TOKENS + 42  # with the call, and the markers of both messages
 
@@ -106,9 +107,11 @@ class Conversation:
     def add_made_up_turn(self) -> None:
         number = len(self.used_ids)
         arguments = json.dumps({"path": f"src/module_{number}.py"})
-        self.add(Turn(calls=[Call(f"functions.read_file:{number}", "read_file", arguments)]))
+        self.add(
+            ChatReply(calls=[ReceivedCall(f"functions.read_file:{number}", "read_file", arguments)])
+        )
 
-    def add(self, turn: Turn) -> None:
+    def add(self, turn: ChatReply) -> None:
         """Adds the model's turn, then a result for each call or else a new user message."""
         self.messages.append(turn.message())
         for call in turn.calls:

@@ -14,8 +14,8 @@ from app.kimi.output.parser import TurnParser
 from app.kimi.output.toolset import Toolset
 from app.kimi.vocabulary import Vocabulary, load_vocabulary
 from app.protocol.events import Kind
-from loadtest.scripts import write_file_script
-from loadtest.workload import tools
+from loadtest.inputs.scripts import write_file_script
+from loadtest.inputs.workload import tools
 
 SIZES = (1_000, 10_000, 100_000)
 TOOLS = tools(16)

@@ -1,0 +1,1 @@
+"""The front end's CPU cost, beside `vllm serve`'s."""

@@ -1,0 +1,1 @@
+"""Made-up tools, conversations, schemas and replies."""
