@@ -10,7 +10,7 @@ from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 from tests.support import WEATHER, anthropic_tools, call, responses_tools
 
 CONVERSATION_APIS = ["chat", "messages", "responses"]
-EVERY_FAMILY = ["k2", "k2-thinking", "k2.5", "k2.6", "k2.7", "k3"]
+EVERY_FAMILY = ["k2", "k2-thinking", "k2.5", "k2.6", "k2.7", "k3", "k3.1"]
 
 
 def user(content):

@@ -52,7 +52,7 @@ def _find_tokenizer(k3):
 
 
 def tokenizer_for(family):
-    folder, reason = _find_tokenizer(family == "k3")
+    folder, reason = _find_tokenizer(family.startswith("k3"))
     return folder or missing(reason)
 
 
@@ -178,7 +178,7 @@ class Pipeline:
 
     def call_ids(self, name, arguments, number=0):
         """A block with one call, as this family writes it. `arguments` is JSON text."""
-        if self.family.name != "k3":
+        if not self.family.format.brackets:
             return self.ids(
                 "<|tool_calls_section_begin|>", "<|tool_call_begin|>", f"functions.{name}:{number}",
                 "<|tool_call_argument_begin|>", arguments, "<|tool_call_end|>",
@@ -192,7 +192,7 @@ class Pipeline:
 
     def turn_ids(self, name, arguments, reasoning="Let me see."):
         """Reasoning, one call, and the end of the turn."""
-        closing = ["<|close|>", "think", "<|sep|>"] if self.family.name == "k3" else ["</think>"]
+        closing = ["<|close|>", "think", "<|sep|>"] if self.family.format.brackets else ["</think>"]
         return [*self.ids(reasoning, *closing), *self.call_ids(name, arguments), self.stop]
 
 

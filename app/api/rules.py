@@ -6,7 +6,7 @@ from msgspec.json import encode
 
 from app.config.limits import Limits
 from app.kimi import formats
-from app.kimi.families import Family
+from app.kimi.family import Family
 from app.protocol.conversation import Conversation, Request
 from app.protocol.errors import invalid, over_limit
 

@@ -1,7 +1,7 @@
 """vLLM's routes for text and token ids, which lm-eval uses in place of a local tokenizer."""
 
 from app.api.body import RequestModel, TokenId
-from app.kimi.families import Family
+from app.kimi.family import Family
 from app.protocol.conversation import Json
 
 DETOKENIZE = "detokenize"  # the `Submission.api` of POST /detokenize

@@ -1,81 +1,87 @@
-"""The differences between Kimi models."""
+"""The Kimi models, and which of them a checkpoint is."""
 
+import json
 import re
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
+from pathlib import Path
 
-from app.kimi.formats import K2, K3, Format
-from app.protocol.conversation import Thinking
+from app.kimi import formats
+from app.kimi.family import Family
+from app.kimi.prompt import k2, k3
 from app.util.plugins import load_plugins
 
-
-@dataclass(frozen=True)
-class Family:
-    name: str
-    format: Format
-    thinks: Literal["never", "optionally", "always"]
-    prompt_opens_think: bool = True  # otherwise the model writes the marker itself
-    keeps_reasoning: Literal["in the open turn", "on request", "always"] = "in the open turn"
-    default_system: str = ""
-    after_default_system: str = ""
-    after_message: str = ""
-    typescript_tools: bool = False
-    image_patches: int = 0  # the most 14x14 patches an image keeps; 0 for a text-only model
-    pending_tokens: int = 0  # the prompt's last tokens, which Moonshot does not count
-    top_p: float = 0.95
-    efforts: tuple[str, ...] = ()  # the thinking efforts that its prompt can state
-    results_as_user: bool = False  # it was not trained on tool messages
-
-    def is_thinking(self, asked: Thinking) -> bool:
-        """Whether this turn has reasoning. The prompt, the grammar and the parser all follow it.
-
-        A model that always thinks is kept from it by a prompt whose reasoning is already closed.
-        """
-        return self.thinks != "never" and asked.enabled is not False
-
-
-_KIMI = "You are Kimi, an AI assistant created by Moonshot AI."
-_K25 = Family("k2.5", K2, "optionally", typescript_tools=True, image_patches=16_384)
+_K2 = Family(
+    name="k2",
+    checkpoint="kimi.k2.instruct",
+    model_type="kimi_k2",
+    format=formats.K2,
+    write_prompt=k2.write_prompt,
+    thinks="never",
+    default_system="You are Kimi, an AI assistant created by Moonshot AI.",
+    top_p=1.0,
+)
+_K25 = Family(
+    name="k2.5",
+    checkpoint="kimi.k2[._]5",
+    model_type="kimi_k25",
+    format=formats.K2,
+    write_prompt=k2.write_prompt,
+    thinks="optionally",
+    typescript_tools=True,
+    image_patches=16_384,
+)
+_K3 = Family(
+    name="k3",
+    checkpoint="kimi.k3",
+    model_type="kimi_k3",
+    format=formats.K3,
+    write_prompt=k3.write_prompt,
+    thinks="optionally",
+    image_patches=65_536,
+    pending_tokens=3,
+    efforts=("low", "high", "max"),
+)
 
 FAMILIES = {
     family.name: family
     for family in [
-        Family("k2", K2, "never", default_system=_KIMI, after_default_system="\n", top_p=1.0),
-        Family(
-            "k2-thinking", K2, "always", prompt_opens_think=False, default_system=_KIMI, top_p=1.0
+        replace(_K2, after_default_system="\n"),
+        replace(
+            _K2,
+            name="k2-thinking",
+            checkpoint="kimi.k2.thinking",
+            thinks="always",
+            prompt_opens_think=False,
         ),
         _K25,
-        replace(_K25, name="k2.6", keeps_reasoning="on request"),
-        replace(_K25, name="k2.7", thinks="always", keeps_reasoning="always"),
-        Family(
-            "k3",
-            K3,
-            "optionally",
-            image_patches=65_536,
-            pending_tokens=3,
-            efforts=("low", "high", "max"),
+        replace(_K25, name="k2.6", checkpoint="kimi.k2[._]6", keeps_reasoning="on request"),
+        replace(
+            _K25,
+            name="k2.7",
+            checkpoint="kimi.k2[._]7(.code)?",
+            thinks="always",
+            keeps_reasoning="always",
         ),
-        # Not Kimi: a small model whose prompt is K2's under other names.
-        Family(
-            "smollm2",
-            K2,
-            "never",
-            default_system="You are a helpful assistant.",
-            after_message="\n",  # without it, the model tends to end its turn at once
-            results_as_user=True,
+        _K3,
+        # Its prompt format is assumed to be K3's, with one more effort, as vLLM assumes.
+        replace(
+            _K3,
+            name="k3.1",
+            checkpoint="kimi.k3[._-]1(.pro)?",
+            model_type="kimi_k31",
+            efforts=("low", "medium", "high", "max"),
         ),
     ]
 }
 
-_NAME_PATTERNS = {
-    "smollm2": r"smollm2",
-    "k3": r"kimi.k3",
-    "k2.7": r"kimi.k2[._]7",
-    "k2.6": r"kimi.k2[._]6",
-    "k2.5": r"kimi.k2[._]5",
-    "k2-thinking": r"kimi.k2.thinking",
-    "k2": r"kimi.k2.instruct",
-}
+# Words that mark a copy of a model, not another model: a quantization, a date, a revision.
+_COPY_WORD = (
+    r"(nv|mx)?(fp|int|bf|nf)\d+|w\d+a(fp)?\d+|\d+bit|g\d+|awq|gptq|quantized|quark|autoround|"
+    r"dynamic|block|hf|local|copy|models?|weights|checkpoints?|snapshots|main|latest|"
+    r"\d{4}|\d{8}|[0-9a-f]{40}"
+)
+_COPY_WORDS = re.compile(rf"([\W_]*({_COPY_WORD})(?![^\W_]))*[\W_]*")
+_ANY_VERSION = re.compile(r"kimi.k\d")
 
 
 def family_named(name: str) -> Family:
@@ -84,8 +90,34 @@ def family_named(name: str) -> Family:
 
 
 def family_from_name(checkpoint: str) -> str | None:
-    """K2.5, K2.6 and K2.7 share one config.json, so the checkpoint's name is what tells."""
-    for family, pattern in _NAME_PATTERNS.items():
-        if re.search(pattern, checkpoint, re.IGNORECASE):
-            return family
-    return None
+    """The family of a hub name or a folder, or None unless it is certain.
+
+    K2.5, K2.6 and K2.7 share one config.json, so only the name tells them apart. A name with other
+    words after it may be another model, so it counts only if the folder's config.json agrees.
+    """
+    load_plugins()
+    name, model_type = _own_name(checkpoint), _model_type(checkpoint)
+    of_type = [family.name for family in FAMILIES.values() if family.model_type == model_type]
+    for family in FAMILIES.values():
+        # No further digits of a version may follow: K3.2 is not K3, and K2.55 is not K2.5.
+        found = re.search(rf"{family.checkpoint}(?![^\W_]|[._-]\d\d?(?![^\W_]))", name)
+        if found and (
+            family.name in of_type or (not of_type and _COPY_WORDS.fullmatch(name, found.end()))
+        ):
+            return family.name
+    is_kimi = len(of_type) == 1 and model_type.startswith("kimi")
+    return of_type[0] if is_kimi and not _ANY_VERSION.search(name) else None
+
+
+def _own_name(checkpoint: str) -> str:
+    """The path's last part that says more than `snapshots/REVISION` or `int4` does."""
+    parts = reversed(checkpoint.lower().split("/"))
+    return next((part for part in parts if not _COPY_WORDS.fullmatch(part)), "")
+
+
+def _model_type(checkpoint: str) -> str:
+    try:
+        config = json.loads((Path(checkpoint).expanduser() / "config.json").read_bytes())
+        return str(config["model_type"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return ""

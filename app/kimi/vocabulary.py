@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from app.kimi import formats
-from app.kimi.families import Family
+from app.kimi.family import Family
 from app.protocol.errors import ConfigError
 
 CONTROL_IDS = 256
@@ -81,7 +81,7 @@ class KimiVocabulary(Vocabulary):
 
 
 def _chunks(text: str) -> Iterator[str]:
-    """Moonshot's tokenizer splits long input at these places, which changes the token ids."""
+    """Moonshot's tokenizer splits long input into these chunks, which changes the token ids."""
     for offset in range(0, len(text), _MAX_PIECE):
         piece, start = text[offset : offset + _MAX_PIECE], 0
         for run in _LONG_RUN.finditer(piece):
@@ -89,44 +89,6 @@ def _chunks(text: str) -> Iterator[str]:
                 yield piece[start:end]
                 start = end
         yield piece[start:]
-
-
-class SmolVocabulary(Vocabulary):
-    """SmolLM2's tokens under K2's names. Spare control tokens stand in for the tool markers."""
-
-    _ALIASES = (
-        ("<|im_system|>", "<|im_start|>"),
-        ("<|im_user|>", "<|im_start|>"),
-        ("<|im_assistant|>", "<|im_start|>"),
-        ("<|im_middle|>", "Ċ"),  # a newline
-        ("<|im_end|>", "<|im_end|>"),
-        ("[EOS]", "<|endoftext|>"),
-        (formats.SECTION, "<repo_name>"),
-        (formats.SECTION_END, "<reponame>"),
-        (formats.CALL, "<file_sep>"),
-        (formats.ARGUMENTS, "<filename>"),
-        (formats.CALL_END, "<gh_stars>"),
-    )
-
-    def __init__(self, source: str) -> None:
-        from tokenizers import Tokenizer
-
-        self._tokenizer = Tokenizer.from_file(str(fetch(source, "tokenizer.json")))
-        self._tokenizer.encode_special_tokens = True
-        table = self._tokenizer.get_vocab()
-        # Byte-level BPE writes a printable byte as itself, and the others from U+0100 on.
-        printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-        others = [byte for byte in range(256) if byte not in printable]
-        byte_of = {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
-        added = self._tokenizer.get_added_tokens_decoder()
-        self.pieces = [
-            None if table[token] in added else bytes(byte_of[c] for c in token)
-            for token in sorted(table, key=table.__getitem__)
-        ]
-        self.control = {name: table[token] for name, token in self._ALIASES}
-
-    def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
 
 
 def is_hub_name(source: str) -> bool:
@@ -157,7 +119,7 @@ def fetch(source: str, filename: str) -> Path:
 @cache
 def load_vocabulary(source: str, family: Family) -> Vocabulary:
     try:
-        vocabulary = (SmolVocabulary if family.name == "smollm2" else KimiVocabulary)(source)
+        vocabulary = (family.own_vocabulary or KimiVocabulary)(source)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(f"the tokenizer files in {source} are damaged: {error!r}") from error
     format = family.format

@@ -10,9 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from app.config.settings import Settings
-from app.kimi import formats
-from app.kimi.prompt import k2, k3
-from app.kimi.prompt.images import ImageReader, Picture
+from app.kimi.prompt.images import Picture
 from app.kimi.prompt.raw import write_raw_text
 from app.kimi.prompt.writer import ID_BYTES, PromptWriter, SegmentCache
 from app.kimi.vocabulary import Vocabulary
@@ -20,11 +18,11 @@ from app.protocol.adaptations import Adaptation, Adaptations
 from app.protocol.conversation import Image, Message, Request, Thinking
 from app.protocol.errors import invalid, too_long
 from app.renderer.documents import DocumentReader
+from app.renderer.images import ImageReader
 from app.renderer.media import MediaResolver
 from app.renderer.truncation import shortened
 from app.util.cache import Cache
 
-_PROMPT_WRITERS = {formats.K2: k2.write_prompt, formats.K3: k3.write_prompt}
 _NEAREST_EFFORTS = {"minimal": "low", "medium": "high", "xhigh": "max"}
 UNLIMITED = sys.maxsize // 2  # the context length until an Engine has reported it
 
@@ -98,8 +96,7 @@ class PromptBuilder:
 
         def render(messages: list[Message]) -> Prompt:
             out = self._writer(salt, context_length, media.pictures.__getitem__)
-            write = _PROMPT_WRITERS[family.format]
-            write(out, replace(conversation, messages=messages), family, adaptations)
+            family.write_prompt(out, replace(conversation, messages=messages), family, adaptations)
             uncounted = 0 if conversation.prefix else family.pending_tokens
             return Prompt(out.ids(), out.pictures, uncounted, out.skipped_tokens())
 

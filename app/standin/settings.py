@@ -3,8 +3,10 @@
 from typing import Any
 
 from app.config.settings import Settings
+from app.kimi.families import FAMILIES
 from app.standin import WORKER_VARIABLE
 from app.standin.engine_args import small_model_arguments
+from app.standin.small_model.family import SMOLLM2
 
 
 class StandInSettings(Settings):
@@ -27,3 +29,6 @@ class StandInSettings(Settings):
         """Without GPUs, NIXL moves the blocks over TCP. A cluster on loopback stays there."""
         on_loopback = {"UCX_NET_DEVICES": "lo"} if host.startswith("127.") else {}
         return {"UCX_TLS": "tcp,self"} | on_loopback
+
+
+FAMILIES[SMOLLM2.name] = SMOLLM2

@@ -28,7 +28,7 @@ async def main(settings, generations):
     from app.engine.vllm import images
     from app.engine.vllm.client import Client
 
-    images.decode_rgb = decode = Mock(wraps=images.decode_rgb)
+    images.decode_image = decode = Mock(wraps=images.decode_image)
 
     client, seen = Client(settings, config), []
     await client.start()

@@ -5,23 +5,46 @@ from hashlib import blake2b
 from typing import Any
 
 import numpy as np
+from vllm.config import VllmConfig
 from vllm.multimodal.inputs import PlaceholderRange
+from vllm.multimodal.media import MediaWithBytes
 from vllm.renderers import BaseRenderer
+from vllm.transformers_utils.configs.kimi_k3 import KimiK3Config
 
-from app.kimi.prompt.images import decode_rgb
+from app.kimi.family import Family
+from app.kimi.prompt.images import most_image_tokens
+from app.protocol.errors import ConfigError
 from app.protocol.messages import Generation
 from app.util.cache import Cache
+from app.util.pixels import decode_image
 
 # The names of images that vLLM has processed lately, and so probably has in its own cache.
 _processed: Cache[str, bool] = Cache(4 << 20)
 
 
+def make_room_for_any_image(config: VllmConfig, family: Family) -> None:
+    """vLLM sizes its encoder's budgets by the step's tokens, or else by a square image. An image
+    that takes more would be refused, or never scheduled, in every turn of its conversation."""
+    if not config.model_config.is_multimodal_model:
+        return
+    scheduler, most = config.scheduler_config, most_image_tokens(family.image_patches)
+    if not scheduler.enable_chunked_prefill:  # a prompt's images are then encoded together
+        most = config.model_config.max_model_len
+    if scheduler.disable_chunked_mm_input and scheduler.max_num_batched_tokens < most:
+        raise ConfigError(
+            f"args.engine.disable_chunked_mm_input needs a max_num_batched_tokens of {most} or "
+            "more, which the largest image takes"
+        )
+    scheduler.max_num_encoder_input_tokens = max(scheduler.max_num_encoder_input_tokens, most)
+    scheduler.encoder_cache_size = max(scheduler.encoder_cache_size or 0, most)
+
+
 def repeat_pads(prompt: np.ndarray, pad: int, counts: list[int]) -> tuple[np.ndarray, list[int]]:
     """The prompt with each image's pad token repeated, and where each run starts."""
-    places = np.flatnonzero(prompt == pad)[: len(counts)]
+    positions = np.flatnonzero(prompt == pad)[: len(counts)]
     repeats = np.ones(len(prompt), dtype=np.int64)
-    repeats[places] = counts
-    return np.repeat(prompt, repeats), (np.cumsum(repeats) - repeats)[places].tolist()
+    repeats[positions] = counts
+    return np.repeat(prompt, repeats), (np.cumsum(repeats) - repeats)[positions].tolist()
 
 
 async def multimodal_input(
@@ -49,8 +72,8 @@ async def multimodal_input(
     [(modality, slots)] = processed["mm_placeholders"].items()
     counts = [slot.get_num_embeds() for slot in slots]
     ids, starts = repeat_pads(prompt, pad, counts)
-    places = [PlaceholderRange(start, count) for start, count in zip(starts, counts, strict=True)]
-    return processed | {"prompt_token_ids": ids.tolist(), "mm_placeholders": {modality: places}}
+    ranges = [PlaceholderRange(start, count) for start, count in zip(starts, counts, strict=True)]
+    return processed | {"prompt_token_ids": ids.tolist(), "mm_placeholders": {modality: ranges}}
 
 
 def _names(generation: Generation) -> list[str]:
@@ -63,13 +86,16 @@ async def _process(
     renderer: BaseRenderer, names: list[str], files: dict[str, bytes], pad: int
 ) -> dict[str, Any]:
     """An image with no entry in `files` is passed by name only."""
-    images = await asyncio.to_thread(
-        lambda: {name: decode_rgb(data) for name, data in files.items()}
-    )
     config = renderer.model_config.hf_config
+    is_k3 = isinstance(config, KimiK3Config)  # its processor puts a pattern behind transparency
+    images = await asyncio.to_thread(
+        lambda: {name: decode_image(data, keep_transparency=is_k3) for name, data in files.items()}
+    )
     items: list[object]
-    if config.model_type == "kimi_k3":
-        modality, items = "image", [images.get(name) for name in names]
+    if is_k3:
+        # vLLM would flatten a bare image onto white.
+        loaded = {name: MediaWithBytes(image, files[name]) for name, image in images.items()}
+        modality, items = "image", [loaded.get(name) for name in names]
         slot = renderer.tokenizer.encode(config.image_placeholder, add_special_tokens=False)
     else:
         modality, slot = "vision_chunk", [pad]

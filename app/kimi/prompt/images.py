@@ -1,25 +1,10 @@
-"""Reading and bounding the images in a request."""
+"""What an image takes in a prompt."""
 
-import base64
-import contextlib
-import io
 import math
-import warnings
-from hashlib import blake2b
 
-import PIL.Image
-import PIL.ImageOps
 from msgspec import Struct
 
-from app.config.limits import Limits
-from app.kimi.families import Family
-from app.protocol.conversation import Image
-from app.protocol.errors import ApiError, invalid, over_limit
-from app.util.cache import Cache
-
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _PATCH, _MAX_PATCHES_PER_SIDE, _TOKEN_SIDE_PIXELS = 14, 512, 28
-_SIZE_CACHE_BYTES = 16 << 20
 
 
 class Picture(Struct):
@@ -31,75 +16,6 @@ class Picture(Struct):
     tokens: int
 
 
-class ImageReader:
-    """Decodes each image once. An agent resends all its screenshots in every turn."""
-
-    def __init__(self, family: Family, limits: Limits) -> None:
-        self._family, self._limits = family, limits
-        self._sizes: Cache[tuple[str, bytes], tuple[int, int]] = Cache(_SIZE_CACHE_BYTES)
-
-    def read(self, image: Image, salt: str) -> Picture:
-        data = self._file(image)
-        key = salt, blake2b(data).digest()
-        size = self._sizes.get(key)
-        if size is None:
-            size = self._upright_size(image, data)
-            self._sizes.put(key, size, len(salt) + 200)
-        return Picture(data, *size, image_tokens(*size, self._family.image_patches))
-
-    def _file(self, image: Image) -> bytes:
-        if not self._family.image_patches:
-            raise invalid(image.where, f"this model ({self._family.name}) takes no images")
-        header, _, payload = image.url.partition(",")
-        if not (header.startswith("data:") and header.endswith(";base64")):
-            raise invalid(
-                image.where, "only base64 data: URLs are read; the server fetches nothing"
-            )
-        if header.startswith("data:video"):
-            raise invalid(image.where, "video is not supported")
-        if len(payload) * 3 // 4 > self._limits.image_bytes:
-            raise over_limit(image.where, "image_bytes", self._limits.image_bytes)
-        try:
-            return base64.b64decode(payload)
-        except ValueError:
-            raise _corrupt(image) from None
-
-    def _upright_size(self, image: Image, data: bytes) -> tuple[int, int]:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                decoded = PIL.Image.open(io.BytesIO(data), formats=FORMATS)
-            if decoded.width * decoded.height > self._limits.image_pixels:
-                raise PIL.Image.DecompressionBombError
-            decoded.load()
-        except PIL.Image.DecompressionBombError:
-            raise over_limit(image.where, "image_pixels", self._limits.image_pixels) from None
-        except Exception:  # Pillow's decoders raise many types
-            raise _corrupt(image) from None
-        _turn_upright(decoded)
-        return decoded.size
-
-
-def decode_rgb(data: bytes) -> PIL.Image.Image:
-    """The image upright and in RGB, with white behind whatever is transparent."""
-    image = PIL.Image.open(io.BytesIO(data))
-    image.load()
-    _turn_upright(image)
-    if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
-    white = PIL.Image.new("RGBA", image.size, "white")
-    return PIL.Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
-
-
-def _turn_upright(image: PIL.Image.Image) -> None:
-    """Applies the EXIF orientation, in place. A photo with damaged EXIF data is still a photo."""
-    with contextlib.suppress(Exception):
-        PIL.ImageOps.exif_transpose(image, in_place=True)
-
-
-def _corrupt(image: Image) -> ApiError:
-    return invalid(image.where, f"the image is corrupt, or not one of {', '.join(FORMATS)}")
-
-
 def image_tokens(width: int, height: int, max_patches: int) -> int:
     """The tokens that an image takes, once it is shrunk to fit the model's limits."""
     patches = max(1, width // _PATCH) * max(1, height // _PATCH)
@@ -109,3 +25,8 @@ def image_tokens(width: int, height: int, max_patches: int) -> int:
         math.ceil(min(side, max(1, int(length * scale))) / _TOKEN_SIDE_PIXELS)
         for length in (width, height)
     )
+
+
+def most_image_tokens(max_patches: int) -> int:
+    """A bound on `image_tokens`. Each side is rounded up, so a long strip takes the most."""
+    return max_patches // 4 + _MAX_PATCHES_PER_SIDE + max_patches // _MAX_PATCHES_PER_SIDE

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from app.kimi import formats
-from app.kimi.families import Family
+from app.kimi.family import Family
 from app.kimi.prompt.typescript import Inexpressible, declare_in_typescript
 from app.kimi.prompt.writer import PromptWriter, compact_json
 from app.protocol.adaptations import Adaptation, Adaptations
@@ -20,12 +20,11 @@ def write_prompt(
     messages, thinking = conversation.messages, family.is_thinking(conversation.thinking)
     if conversation.tools:
         _declare(out, conversation.tools, family)
-        out.text(family.after_message)
     if family.default_system and not (messages and messages[0].role == "system"):
         _header(out, "system", "")
         out.text(family.default_system)
         out.control(_END)
-        out.text(family.after_default_system or family.after_message)
+        out.text(family.after_default_system)
 
     first_kept = _first_with_reasoning(conversation, family, thinking)
     ids, has_think = _HistoryIds(adaptations), family.thinks != "never"
@@ -35,9 +34,6 @@ def write_prompt(
             reasoning = message.reasoning if position >= first_kept else ""
             calls = ids.rename(message.calls)
             out.message(_assistant, message.name, has_think, reasoning, parts, calls)
-        elif role == "tool" and family.results_as_user:
-            question = _last_question(messages[:position])
-            out.message(_result_as_user, ids.answered(message.call_id), parts, question)
         elif role == "tool":
             heading = f"## Return of {ids.answered(message.call_id)}\n"
             out.message(_plain, role, message.name, (heading, *parts))
@@ -47,8 +43,6 @@ def write_prompt(
             _declare(out, message.tools, family)
         else:
             out.message(_plain, role, message.name, parts)
-        if family.after_message:
-            out.text(family.after_message)
     _open_reply(out, conversation.prefix, family, thinking)
 
 
@@ -86,18 +80,6 @@ def _assistant(
             out.control(formats.CALL_END)
         out.control(formats.SECTION_END)
     out.control(_END)
-
-
-def _result_as_user(out: PromptWriter, call_id: str, parts: Sequence[Part], question: str) -> None:
-    name = call_id.removeprefix("functions.").rpartition(":")[0]
-    heading, ending = f"The tool {name} returned this:\n", f"\n\nUsing that, answer: {question}"
-    _plain(out, "user", "", (heading, *parts, ending))
-
-
-def _last_question(messages: list[Message]) -> str:
-    """The end of the last user message: a small model has lost it after a tool call."""
-    parts = next((message.parts for message in reversed(messages) if message.role == "user"), [])
-    return "".join(part for part in parts if isinstance(part, str))[-300:]
 
 
 def _open_reply(out: PromptWriter, prefix: Message | None, family: Family, thinking: bool) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from app.kimi.families import Family
+from app.kimi.family import Family
 from app.kimi.formats import CLOSE, OPEN, SEP, escape_attribute
 from app.kimi.prompt.arguments import typed_members
 from app.kimi.prompt.writer import PromptWriter, compact_json

@@ -5,7 +5,7 @@ import math
 from random import Random
 from typing import Any
 
-from app.kimi.families import Family
+from app.kimi.family import Family
 from app.kimi.formats import State
 from app.kimi.grammar.turn import Demands
 from app.kimi.vocabulary import Vocabulary

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from app.kimi import formats
-from app.kimi.families import Family
+from app.kimi.family import Family
 from app.kimi.formats import State
 from app.kimi.vocabulary import Vocabulary
 from app.standin import SCRIPT_VARIABLE

@@ -1,6 +1,6 @@
 """Writes an assistant's turn as token ids, in the output format of a model family."""
 
-from app.kimi.families import Family
+from app.kimi.family import Family
 from app.kimi.formats import State
 from app.kimi.prompt import k3
 from app.kimi.prompt.images import Picture
