@@ -34,6 +34,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
+class _HttpServer(http.server.ThreadingHTTPServer):
+    request_queue_size = 64
+
+
 @contextlib.contextmanager
 def serving(server, answer):
     server.answer, server.daemon_threads = answer, True
@@ -53,6 +57,7 @@ class LocalServer:
     """Subclasses define `generate(request, api)`, which returns token ids."""
 
     key = ""
+    pages = {}  # by path, a function that gives its text
 
     def __init__(self, pipeline, **listing):
         self.pipeline, self._prompts = pipeline, []
@@ -68,7 +73,7 @@ class LocalServer:
     @contextlib.contextmanager
     def running(self):
         """Yields the URL."""
-        with serving(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler), self.answer) as up:
+        with serving(_HttpServer(("127.0.0.1", 0), Handler), self.answer) as up:
             yield f"http://127.0.0.1:{up.server_port}"
 
     def answer(self, method, path, headers, body):
@@ -79,6 +84,8 @@ class LocalServer:
             return json_reply({"error": {"message": f"Wrong key: {sent}"}}, 401)
         if path == "/v1/models":
             return json_reply({"data": [self.listing]})
+        if path in self.pages:
+            return 200, "text/plain", self.pages[path]().encode()
         if path not in API_OF_PATH:
             return json_reply({"error": {"message": "No such route."}}, 404)
         request, api = json.loads(body), API_OF_PATH[path]
@@ -93,15 +100,23 @@ class LocalServer:
         ids = prompt.token_ids
         spec = self.pipeline.job(request, api).reply
         spec.id = os.urandom(4).hex()
+        cached = self.look_up(ids)
         output = self.generate(request, api)
         data = reply_offline(self.pipeline.replying, spec, prompt.counted_tokens, output, 4)
-        cached = max((_shared_length(ids, seen) for seen in self._prompts), default=0)
+        if request.get("logprobs"):
+            whole = json.loads(data)
+            whole["choices"][0]["logprobs"] = {"content": [{"logprob": -0.5} for _ in output]}
+            data = json.dumps(whole, separators=(",", ":")).encode()
         self._prompts.append(ids + output)
         # There is no Engine to report cache hits, so they are written into the usage.
         for name in (b'"cached_tokens":', b'"cache_read_input_tokens":'):
             data = data.replace(name + b"0", name + b"%d" % cached)
         uncached = b'"input_tokens":%d,"cache' % (prompt.counted_tokens - cached)
         return data.replace(b'"input_tokens":%d,"cache' % prompt.counted_tokens, uncached)
+
+    def look_up(self, ids):
+        """How many of a prompt's tokens are cached."""
+        return max((_shared_length(ids, seen) for seen in self._prompts[:]), default=0)
 
 
 def _shared_length(first, second):

@@ -102,6 +102,10 @@ class DraftCounts:
         return min(self.maximum, rows[-1]) if rows else self.maximum
 
 
+def is_modelled(layout: Layout, gpu: str) -> bool:
+    return gpu.upper() in GPU_SPEEDS
+
+
 class StepTime:
     def __init__(self, layout: Layout, family: str | None, gpu: str) -> None:
         if gpu.upper() not in GPU_SPEEDS:

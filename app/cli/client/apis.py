@@ -34,6 +34,7 @@ class Question:
     answer_schema: Json = field(default_factory=dict)
     low_effort: bool = True  # K3 otherwise reasons at length about anything
     max_tokens: int = 8_192
+    session: str = ""  # requests that name the same session share one place on the server
     extra: Json = field(default_factory=dict)
 
 

@@ -2,7 +2,9 @@
 
 import json
 import re
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 
 from app.protocol.conversation import Json
 from app.protocol.errors import ConfigError
+from app.sizing.hardware import MODELS
 
 CONNECT_TIMEOUT_S = 10.0
 
@@ -25,19 +28,38 @@ class RequestFailed(Exception):
         self.status = status
 
 
+class ServerFull(RequestFailed):
+    """The server works, but has no room for this request, or the key has used its quota."""
+
+    def __init__(self, message: str, retry_after: str = "") -> None:
+        super().__init__(message, 429)
+        self.retry_after_s = int(retry_after) if retry_after.isdecimal() else 1
+
+
 class ServedModel(BaseModel):
     """An entry of `/v1/models`."""
 
     id: str
     context_length: PositiveInt
-    supports_image_in: bool = False
-    supports_reasoning: bool = False
-    family: str = ""
-    worker: str = ""
+    supports_image_in: bool
+    supports_reasoning: bool
+    family: str
+    worker: str
+    root: str = ""  # the checkpoint
 
     @property
     def is_kimi(self) -> bool:
-        return self.worker not in ("replay", "cpu") and self.family != "smollm2"
+        return self.worker == "gpu" and self.family in MODELS
+
+
+class EngineFacts(BaseModel):
+    """The `engine` of `/version`. Cache sizes are for one replica."""
+
+    gpu: str
+    replicas: int
+    gpu_cache_tokens: int
+    host_cache_tokens: int
+    arguments: Json
 
 
 @dataclass(frozen=True)
@@ -61,7 +83,8 @@ class HttpClient:
         if not (key.isascii() and key.isprintable()):
             raise ConfigError("the API key must be printable ASCII")
         self.url = str(address).rstrip("/")
-        self.request_ids: list[str] = []  # the server's log has a line for each
+        # The server's log has a line for each. They are kept apart by the thread that asked.
+        self.request_ids: dict[int, list[str]] = defaultdict(list)
         self._key, self._timeout_s = key, timeout_s
         self._http = httpx.Client(
             base_url=address,
@@ -79,13 +102,17 @@ class HttpClient:
         with self._request("GET", path) as response:
             return self._read_object(response.read())
 
-    def post(self, path: str, body: Json) -> Json:
-        with self._request("POST", path, body) as response:
+    def get_text(self, path: str) -> str:
+        with self._request("GET", path) as response:
+            return response.read().decode(errors="replace")
+
+    def post(self, path: str, body: Json, session: str = "") -> Json:
+        with self._request("POST", path, body, session) as response:
             return self._read_object(response.read())
 
-    def stream(self, path: str, body: Json) -> Iterator[TimedEvent]:
+    def stream(self, path: str, body: Json, session: str = "") -> Iterator[TimedEvent]:
         started, pending = time.monotonic(), b""
-        with self._request("POST", path, body | {"stream": True}) as response:
+        with self._request("POST", path, body | {"stream": True}, session) as response:
             # httpx's iter_lines also splits at U+2028 and the like, which JSON strings may hold.
             for received in response.iter_bytes():
                 elapsed_s = time.monotonic() - started
@@ -128,17 +155,21 @@ class HttpClient:
 
     @contextmanager
     def _request(
-        self, method: str, path: str, body: Json | None = None
+        self, method: str, path: str, body: Json | None = None, session: str = ""
     ) -> Iterator[httpx.Response]:
+        headers = {"x-session-id": session} if session else {}
         try:
-            with self._http.stream(method, path, json=body) as response:
+            with self._http.stream(method, path, json=body, headers=headers) as response:
                 if request_id := response.headers.get("x-request-id"):
-                    self.request_ids.append(request_id)
+                    self.request_ids[threading.get_ident()].append(request_id)
                 if (status := response.status_code) != 200:
                     response.read()
                     text = " ".join(self.without_key(response.text).split())[:300]
                     text = "".join(filter(str.isprintable, text))
-                    raise RequestFailed(f"{method} {path} gave HTTP {status}: {text}", status)
+                    problem = f"{method} {path} gave HTTP {status}: {text}"
+                    if status == 429:
+                        raise ServerFull(problem, response.headers.get("retry-after", ""))
+                    raise RequestFailed(problem, status)
                 yield response
         except httpx.HTTPError as error:
             raise RequestFailed(f"{method} {path}: {type(error).__name__}: {error}") from None

@@ -13,9 +13,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", default=os.environ.get(KEY_VARIABLE, ""), help=f"default: ${KEY_VARIABLE}")
     add("--config", help="the server's config, a file or a shipped name; needs --gpu")
     add("--gpu", metavar="TYPE", help="such as H200; with --config, shows the predicted speeds")
-    add("--report", metavar="FILE", help="write a JSON report; - is standard output")
+    add(
+        "--report",
+        metavar="FILE",
+        help="time more lengths, and write a JSON report; - is standard output",
+    )
     add("--only", metavar="CHECK", action="append", help="run this check; may be repeated")
-    add("--wait", type=float, default=0, metavar="SECONDS", help="wait for the server to be ready")
+    add("--wait", type=float, default=0, metavar="SECONDS", help="for a loading or a full server")
+    add("--evict", action="store_true", help="fill the GPUs' cache, to test the host tier")
     add(
         "--timeout",
         type=positive_integer,
@@ -45,5 +50,6 @@ def run(arguments: argparse.Namespace) -> int:
         wait_s=arguments.wait,
         timeout_s=arguments.timeout,
         long_prompt_tokens=arguments.long_prompt_tokens,
+        evict=arguments.evict,
     )
     return 0 if verify(options) else 1

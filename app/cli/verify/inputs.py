@@ -83,18 +83,32 @@ _WORDS = (  # noqa: SIM905 (each is one token)
 ).split()
 
 
+_DOORS = ("vault", "garage", "attic")
+
+
 @dataclass(frozen=True)
 class Haystack:
-    question: str
-    code: str  # the right answer
+    """A text with a fact at its start, middle and end. Each turn asks for one that no earlier turn
+    has quoted, so only the cached text can give the answer."""
+
+    text: str
+    codes: list[str]
+
+    def question(self, number: int) -> str:
+        asked = f"What is the code of the {_DOORS[number]}? Give that code alone."
+        return asked if number else f"{self.text}\n\n{asked}"
+
+
+def filler(tokens: int, rng: Random) -> list[str]:
+    """Lines of about `tokens` in all. Random words keep them out of the prefix cache."""
+    return [" ".join(rng.choices(_WORDS, k=15)) + "." for _ in range(tokens // 16)]
 
 
 def haystack(tokens: int, rng: Random) -> Haystack:
-    """About `tokens` of text with one fact in it. Random words keep it out of the prefix cache."""
-    code = str(rng.randrange(100_000, 1_000_000))
-    lines = [" ".join(rng.choices(_WORDS, k=15)) + "." for _ in range(tokens // 16)]
-    lines.insert(len(lines) // 3, f"The code of the vault is {code}.")
-    return Haystack("\n".join([*lines, "", "What is the code of the vault?"]), code)
+    lines, codes = filler(tokens, rng), list(map(str, rng.sample(range(100_000, 1_000_000), 3)))
+    for door, code, depth in zip(_DOORS, codes, (0.5, 0.1, 0.8), strict=True):
+        lines.insert(int(depth * len(lines)), f"The code of the {door} is {code}.")
+    return Haystack("\n".join(lines), codes)
 
 
 def image_part(left: str, right: str) -> Json:

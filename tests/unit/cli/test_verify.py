@@ -6,14 +6,15 @@ import json
 import re
 import subprocess
 import sys
+import threading
 
 import PIL.Image
 import pytest
 
 from app.cli.main import main
-from app.cli.verify import inputs
-from app.cli.verify.checks import KNOWN_ANSWERS
-from app.cli.verify.report import speed_line
+from app.cli.verify import cache_checks, inputs
+from app.cli.verify.api_checks import KNOWN_ANSWERS
+from app.cli.verify.speeds import Speed
 from app.protocol.errors import ApiError
 from tests.local_server import LocalServer, json_reply
 from tests.support import pipeline
@@ -30,7 +31,10 @@ ARGUMENTS = {
     "locker_code": {"locker": 12},
 }
 COLOURS = {(255, 0, 0): "red", (0, 128, 0): "green", (0, 0, 255): "blue", (255, 255, 0): "yellow"}
+NEED_KIMI = {"vision", "tool-use", "coherence", "recall"}
+NEED_KIMI |= {"cached-recall", "concurrent-recall", "host-recall"}
 K3_AFTER_REASONING = ("<|close|>", "think", "<|sep|>", "<|open|>", "response", "<|sep|>")
+RESTORED = "ray_vllm_external_prefix_cache_hits_total"
 PARAGRAPH = "A hash table turns each key into an index, and keeps the value in that slot."
 
 
@@ -38,9 +42,28 @@ class SoundServer(LocalServer):
     """Its model knows the answer to each of the checks' questions."""
 
     key = KEY
+    engine = {
+        "gpu": "NVIDIA H200",
+        "replicas": 1,
+        "gpu_cache_tokens": 20_000,
+        "host_cache_tokens": 90_000,
+        "arguments": {"tensor_parallel_size": 8, "decode_context_parallel_size": 8},
+    }
 
     def __init__(self, family="k2.6", strict_api=False, **listing):
         super().__init__(pipeline(family, strict_api=strict_api), **listing)
+        self.restored, self.request = 0, threading.local()
+        self.pages = {
+            "/version": lambda: json.dumps({"engine": self.engine}),
+            "/metrics": lambda: f'{RESTORED}{{engine="0"}} {self.restored}\n',
+        }
+
+    def look_up(self, ids):
+        """Its GPUs hold the last request, unless that was one that evicts."""
+        cached = self.request.cached = super().look_up(ids)
+        self.request.restored = cached > 1_000 and len(self._prompts[-1]) > 25_000
+        self.restored += cached * self.request.restored
+        return cached
 
     def generate(self, request, api):
         p, prompt = self.pipeline, self.pipeline.text(request, api)
@@ -73,8 +96,10 @@ class SoundServer(LocalServer):
         if image := re.search(r'base64,([^"]+)', json.dumps(request)):
             pixels = PIL.Image.open(io.BytesIO(base64.b64decode(image[1])))
             return " and ".join(COLOURS[pixels.getpixel((x, 0))] for x in (0, 447))
-        if fact := re.search(r'vault is (\d+)|"content": "(\d+)"', json.dumps(request)):
-            return f"It is {fact[1] or fact[2]}."
+        if doors := re.findall(r"What is the code of the (\w+)", prompt):
+            return re.search(rf"{doors[-1]} is (\d+)|$", prompt)[1] or "I do not know."
+        if result := re.search(r'"content": "(\d+)"', json.dumps(request)):
+            return f"It is {result[1]}."
         return next((answer for q, answer in KNOWN_ANSWERS.items() if q in prompt), PARAGRAPH)
 
 
@@ -82,7 +107,15 @@ class SoundServer(LocalServer):
 def verify(monkeypatch, capsys):
     def run(server, *options, key=KEY):
         with server.running() as url:
-            command = ["kimi-serve", "verify", url, "--long-prompt-tokens", "2000", *options]
+            command = [
+                "kimi-serve",
+                "verify",
+                url,
+                "--long-prompt-tokens",
+                "2000",
+                "--evict",
+                *options,
+            ]
             monkeypatch.setattr(sys, "argv", command)
             monkeypatch.setenv("KIMI_API_KEY", key)
             return main(), *capsys.readouterr()
@@ -103,9 +136,9 @@ def test_a_sound_server_passes_every_check_and_every_check_has_a_fault_below(ver
 @pytest.mark.parametrize(
     ("server", "skipped"),
     [
-        ({"worker": "replay"}, {"vision", "tool-use", "coherence", "recall"}),
+        ({"worker": "replay"}, NEED_KIMI),
         ({"family": "k2"}, {"thinking", "image", "vision"}),
-        ({"family": "k2.7", "context_length": 2048}, set()),
+        ({"family": "k2.7", "context_length": 65_536}, set()),
         ({"family": "k3", "strict_api": True}, set()),
     ],
 )
@@ -146,6 +179,18 @@ def calling(name, **changes):
     return overriding(arguments=lambda _, n: ARGUMENTS[n] | (changes if n == name else {}))
 
 
+def forgetting(when):
+    def say(self, request, prompt):
+        return "It is 12." if when(self) else SoundServer.text(self, request, prompt)
+
+    return overriding(text=say)
+
+
+def losing_evicted_prompts(self, ids):
+    cached = SoundServer.look_up(self, ids)
+    return 0 if self.request.restored else cached
+
+
 def refuse(self, request, api):
     raise ApiError(503, f"No replica for {KEY}.")
 
@@ -178,11 +223,22 @@ FAULTS = [
     ("tool-use", overriding(tool=lambda *_: None), "expected one call"),
     ("tool-use", calling("locker_code", locker=1), "wrong call"),
     ("tool-use", saying("I do not know."), "ignores the tool's result"),
-    ("coherence", saying("!!!!!!!!"), "was answered with"),
+    ("coherence", saying("Paris"), "was answered with"),
     ("coherence", saying("the key " * 100, to="hash table"), "repeats itself"),
-    ("coherence", saying("key 钥ключ\ufffd مفتاح", to="hash table"), "garbled"),
+    ("coherence", saying("key 钥ключ مفتاح", to="hash table"), "garbled"),
+    ("messages-api", saying("He\ufffdllo"), "not UTF-8"),
     ("long-prompt", altering_requests(r'("content": ".{500})[^"]*', r"\1 "), "was cut to"),
-    ("recall", saying("It is 12."), "the long prompt holds"),
+    ("recall", saying("It is 12."), "Try first: args.engine.decode_context_parallel_size: 1"),
+    ("cached-recall", forgetting(lambda s: s.request.cached > 1_000), "after a cache hit"),
+    ("concurrency", altering_replies(rb'"finish_reason":"stop"', b'"x":1'), "malformed"),
+    ("concurrency", saying("!" * 40, to="garage? "), "NaN logits"),
+    ("concurrent-recall", saying("It is 12.", to="garage? "), "beside other requests"),
+    ("host-tier", overriding(look_up=losing_evicted_prompts), "found 0%"),
+    ("host-recall", forgetting(lambda s: s.request.restored), "kv_offloading_size: null"),
+    ("logprobs", altering_replies(rb"-0.5", b"null"), "the logits hold NaN"),
+    ("logprobs", altering_replies(rb"-0.5", b"-9999.0"), "the logits hold NaN"),
+    ("chat-api", overriding(reasoning=lambda _: "So" + "!" * 40), "Try first"),
+    ("speed", overriding(reply=refuse), "HTTP 503"),
     ("prefix-cache", altering_replies(rb'"cached_tokens":\d+', b'"cached_tokens":0'), "found 0%"),
 ]
 
@@ -211,12 +267,72 @@ def test_a_report_on_standard_output_is_all_that_it_holds(verify):
     assert checks_with("pass", errors) == {"chat-api"}
 
 
-def test_speeds_stand_beside_the_prediction(verify):
-    _, output, _ = verify(SoundServer(), "--only=long-prompt", "--config=kimi", "--gpu=H200")
-    assert re.search(r"Prefill: [\d,]+ tokens/s, \d+% of the predicted [\d,]+", output)
-    assert "Decode:  not measured" in output
-    assert "40% of the predicted 100: slow" in speed_line("Decode:", 40, 100)
-    assert speed_line("Decode:", 90, 100).endswith("90% of the predicted 100")
+def test_a_report_has_speeds_at_several_lengths_beside_the_prediction(verify):
+    _, output, errors = verify(SoundServer(), "--only=speed", "--report=-")
+    report = json.loads(output)
+    speeds = report["tokens_per_s"]
+    assert (report["gpu"], len({speed["prompt_tokens"] for speed in speeds})) == ("NVIDIA H200", 4)
+    assert [(s["phase"], s["streams"]) for s in speeds[:3]] == [
+        ("prefill", 1),
+        ("decode", 1),
+        ("decode", 16),
+    ]
+    assert speeds[1]["predicted"] > speeds[2]["predicted"] > speeds[-1]["predicted"] > 0
+    assert re.search(r"Prefill: [\d,]+ tokens/s, \d+% of the predicted [\d,]+", errors)
+    assert "[1/1] speed: 8,000 tokens" in errors
+
+
+def test_a_speed_under_half_of_the_prediction_is_marked():
+    assert ["slow" in Speed("decode", 9, 1, speed, 100).line() for speed in (0, 40, 90)] == [
+        0,
+        1,
+        0,
+    ]
+
+
+def test_the_advice_passes_over_settings_that_are_off(verify):
+    server = saying("It is 12.")()
+    server.engine = server.engine | {"arguments": {"kv_cache_dtype": "fp8"}}
+    assert "Try first: args.engine.kv_cache_dtype: auto" in verify(server, "--only=recall")[1]
+
+
+def test_the_concurrent_requests_are_open_together(verify):
+    together = threading.Barrier(16)
+
+    def reply(self, request, api):
+        together.wait(60)
+        return SoundServer.reply(self, request, api)
+
+    assert verify(overriding(reply=reply)(), "--only=concurrency")[0] == 0
+
+
+def test_a_hit_on_the_gpus_does_not_pass_for_a_restore(verify, monkeypatch):
+    monkeypatch.setattr(cache_checks, "METRICS_WAIT_S", 0)
+    _, output, _ = verify(overriding(look_up=LocalServer.look_up)(), "--only=host-recall")
+    assert checks_with("skip", output) == {"host-recall"}
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        json_reply({"error": {"code": "server_full"}}, 429),
+        (200, "text/event-stream", b'data: {"error": {"code": "server_full"}}\n\n'),
+    ],
+)
+def test_a_full_server_is_not_a_broken_one(verify, refusal):
+    refusals = [refusal] * 2
+
+    def answer(self, method, path, headers, body):
+        if "x-session-id" in headers and refusals:
+            return refusals.pop()
+        return SoundServer.answer(self, method, path, headers, body)
+
+    server, options = overriding(answer=answer), ["--only=chat-api", "--only=recall"]
+    status, output, _ = verify(server(), *options)
+    assert (status, checks_with("full", output)) == (0, {"recall"})
+    assert "1 passed, 0 failed, 0 skipped, 1 not run: the server is full" in output
+    _, output, errors = verify(server(), *options, "--wait=30")
+    assert "2 passed" in output and "the server is full; trying again" in errors
 
 
 def test_it_waits_for_a_server_that_is_loading(verify):
@@ -236,7 +352,7 @@ def test_it_waits_for_a_server_that_is_loading(verify):
     [
         ([], "wrong-key", "Set KIMI_API_KEY"),
         ([], "ключ", "printable ASCII"),
-        (["--only=speed"], KEY, "there is no check 'speed'"),
+        (["--only=pace"], KEY, "there is no check 'pace'"),
         (["--gpu=H200"], KEY, "pass both"),
         (["--config=absent.yaml", "--gpu=H200"], KEY, "absent.yaml"),
         (["--config=kimi", "--gpu=abacus"], KEY, "H200"),

@@ -1,11 +1,10 @@
-"""The checks. Each returns what it saw, or raises `CheckFailed` or `CheckSkipped`."""
+"""The checks that send short prompts: of the APIs, and of what the model makes of them."""
 
 import json
 import re
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from random import Random
 
 import jsonschema
@@ -22,10 +21,18 @@ from app.cli.client.apis import (
     user,
 )
 from app.cli.verify import inputs
-from app.cli.verify.examiner import CheckFailed, CheckSkipped, Examiner, TimedTurn, excerpt, require
+from app.cli.verify.examiner import (
+    Check,
+    CheckFailed,
+    CheckSkipped,
+    Examiner,
+    Garbled,
+    excerpt,
+    require,
+)
 from app.kimi.families import FAMILIES
 
-MIN_CACHED_SHARE = 0.5  # hits come in whole blocks, and K3's hold thousands of tokens
+LOWEST_LOGPROB = -9_999
 MIN_IMAGE_TOKENS = 64  # the image makes 256; a note in its place makes a few dozen at most
 MIN_COMPRESSED_SHARE = 0.25  # zlib leaves about half of a paragraph, and far less of a loop
 KNOWN_ANSWERS = {
@@ -35,32 +42,12 @@ KNOWN_ANSWERS = {
 }
 
 
-@dataclass(frozen=True)
-class Check:
-    name: str
-    run: Callable[[], str]
-    needs_kimi: bool = False  # it judges what the model says, so a stand-in cannot pass it
-
-
-@dataclass
-class Speeds:
-    """Tokens per second of one request. Zero stands for a speed that is not known."""
-
-    prefill: float = 0.0
-    decode: float = 0.0
-
-
-class Checks:
-    def __init__(self, session: Examiner, long_prompt_tokens: int) -> None:
-        self._session, self._model = session, session.model
+class ApiChecks:
+    def __init__(self, examiner: Examiner) -> None:
+        self._examiner, self._model = examiner, examiner.model
         self._rng = Random()
-        tokens = min(long_prompt_tokens, self._model.context_length // 2)
-        self._haystack = inputs.haystack(tokens, self._rng)
-        self.speeds = Speeds()
-        self.measured_prompt_tokens = tokens
 
     def all(self) -> list[Check]:
-        """The timed checks come last, when the Engine's kernels are warm."""
         return [
             *(Check(f"{api.name}-api", partial(self._api, api)) for api in APIS),
             *(Check(f"{api.name}-tools", partial(self._tool_loop, api)) for api in APIS),
@@ -70,27 +57,25 @@ class Checks:
             Check("vision", self._image_is_seen, needs_kimi=True),
             Check("tool-use", self._unforced_call, needs_kimi=True),
             Check("coherence", self._coherence, needs_kimi=True),
-            Check("long-prompt", self._long_prompt),
-            Check("recall", self._recall, needs_kimi=True),
-            Check("prefix-cache", self._prefix_cache),
+            Check("logprobs", self._logprobs),
         ]
 
     def _api(self, api: ApiClient) -> str:
         for stream in (False, True):
-            self._session.answer(api, Question([user("Say hello.")]), stream=stream)
+            self._examiner.answer(api, Question([user("Say hello.")]), stream=stream)
         return f"{api.path} answers, whole and streamed"
 
     def _tool_loop(self, api: ApiClient) -> str:
         question, ids = Question([user(inputs.HARD_TASK)], tools=inputs.HARD_TOOLS), set()
         for number, tool in enumerate(inputs.HARD_TOOLS):
             forced = replace(question, forced_tool=tool.name)
-            turn = self._session.ask(api, forced, stream=number % 2 == 0)
+            turn = self._examiner.ask(api, forced, stream=number % 2 == 0)
             call = _valid_call(turn, tool)
             require(call.id not in ids, f"two calls have the id {excerpt(call.id)}")
             ids.add(call.id)
             history = [*question.history, *turn.history, api.tool_result(call, "Done.")]
             question = replace(question, history=history)
-        self._session.answer(api, replace(question, forbids_calls=True))
+        self._examiner.answer(api, replace(question, forbids_calls=True))
         return f"{len(ids)} calls fit their schemas, and an answer follows"
 
     def _streamed_equals_whole(self) -> str:
@@ -99,8 +84,8 @@ class Checks:
         answer = Question(history, answer_schema=inputs.FIXED_SCHEMA)
         for api in APIS:
             for question in (call, answer):
-                whole = self._session.ask(api, question)
-                streamed = self._session.ask(api, question, stream=True)
+                whole = self._examiner.ask(api, question)
+                streamed = self._examiner.ask(api, question, stream=True)
                 for form, turn in (("whole", whole), ("streamed", streamed)):
                     text = turn.calls[0].arguments if turn.calls else turn.text
                     fault = f"the {form} reply of {api.path} was altered: {excerpt(text)}"
@@ -117,7 +102,7 @@ class Checks:
             raise CheckSkipped("this model does not think")
         question = Question([user("Is 221 a prime number?")], low_effort=False)
         for api in APIS:
-            turn = self._session.answer(api, question, stream=True)
+            turn = self._examiner.answer(api, question, stream=True)
             require(turn.reasoning.strip(), f"{api.path} returned no reasoning")
         require(
             self._prompt_tokens_after_call(reasoning="The tool will know the code. " * 10)
@@ -128,7 +113,7 @@ class Checks:
         if not family or family.thinks != "optionally":
             return "reasoning is returned, and reaches the next prompt"
         off = replace(question, extra={"thinking": {"type": "disabled"}})
-        require(not self._session.answer(CHAT, off).reasoning, "thinking cannot be turned off")
+        require(not self._examiner.answer(CHAT, off).reasoning, "thinking cannot be turned off")
         return "reasoning is returned, reaches the next prompt, and can be turned off"
 
     def _prompt_tokens_after_call(self, reasoning: str) -> int:
@@ -141,7 +126,7 @@ class Checks:
         }
         history = [user("What is the code of locker 12?"), assistant, CHAT.tool_result(call, "7")]
         question = Question(history, tools=(inputs.LOCKER_TOOL,), max_tokens=1)
-        return self._session.ask(CHAT, question).prompt_tokens
+        return self._examiner.ask(CHAT, question).prompt_tokens
 
     def _about_an_image(self, left: str, right: str) -> tuple[Question, Question]:
         """The question with its image, and without."""
@@ -152,7 +137,7 @@ class Checks:
 
     def _image_reaches_the_prompt(self) -> str:
         with_image, without = (
-            self._session.ask(CHAT, replace(question, max_tokens=1)).prompt_tokens
+            self._examiner.ask(CHAT, replace(question, max_tokens=1)).prompt_tokens
             for question in self._about_an_image("red", "blue")
         )
         added = with_image - without
@@ -161,7 +146,7 @@ class Checks:
 
     def _image_is_seen(self) -> str:
         for left, right in (("green", "red"), ("yellow", "blue")):
-            text = self._session.answer(CHAT, self._about_an_image(left, right)[0]).text
+            text = self._examiner.answer(CHAT, self._about_an_image(left, right)[0]).text
             fault = f"an image of {left} and {right} was described as {excerpt(text)}"
             require(re.search(f"{left}.*{right}", text, re.IGNORECASE | re.DOTALL), fault)
         return "the model names the colours of two images"
@@ -169,55 +154,39 @@ class Checks:
     def _unforced_call(self) -> str:
         history = [user("Look up the code of locker 12, and tell me.")]
         question = Question(history, tools=(inputs.LOCKER_TOOL,))
-        turn = self._session.ask(CHAT, question, stream=True)
+        turn = self._examiner.ask(CHAT, question, stream=True)
         call, code = _valid_call(turn, inputs.LOCKER_TOOL), str(self._rng.randrange(1000, 10_000))
         require(_parse(call.arguments) == {"locker": 12}, f"wrong call: {excerpt(call.arguments)}")
         history = [*history, *turn.history, CHAT.tool_result(call, code)]
-        text = self._session.answer(CHAT, replace(question, history=history)).text
+        text = self._examiner.answer(CHAT, replace(question, history=history)).text
         require(code in text, f"the answer ignores the tool's result, {code}: {excerpt(text)}")
         return "the model chooses to call a tool, and uses the result"
 
     def _coherence(self) -> str:
         for prompt, expected in KNOWN_ANSWERS.items():
-            text = self._session.answer(CHAT, Question([user(prompt)])).text
+            text = self._examiner.answer(CHAT, Question([user(prompt)])).text
             require(expected in text.lower(), f"{prompt!r} was answered with {excerpt(text)}")
         prompt = "Explain in about 150 words of plain English how a hash table works."
-        text = self._session.answer(CHAT, Question([user(prompt)]), stream=True).text
+        text = self._examiner.answer(CHAT, Question([user(prompt)]), stream=True).text
         data = text.encode(errors="replace")
         looping = len(zlib.compress(data)) < MIN_COMPRESSED_SHARE * len(data)
         require(not looping, f"the model repeats itself: {excerpt(text)}")
-        english = "\ufffd" not in text and sum(map(str.isascii, text)) > 0.9 * len(text)
+        english = sum(map(str.isascii, text)) > 0.9 * len(text)
         require(english and "key" in text.lower(), f"the text is garbled: {excerpt(text)}")
         return f"{len(KNOWN_ANSWERS)} known answers are right, and a paragraph is readable"
 
-    @cached_property
-    def _long_turn(self) -> TimedTurn:
-        return self._session.timed(Question([user(self._haystack.question)]))
-
-    def _long_prompt(self) -> str:
-        timed, words = self._long_turn, len(self._haystack.question.split())
-        tokens = timed.turn.prompt_tokens
-        require(tokens >= words, f"a prompt of {words:,} words was cut to {tokens:,} tokens")
-        self.measured_prompt_tokens = tokens
-        self.speeds.prefill = (tokens - timed.turn.cached_tokens) / timed.first_token_s
-        return f"{tokens:,} tokens; time to first token {timed.first_token_s:.2f} s"
-
-    def _recall(self) -> str:
-        text, code = self._long_turn.turn.text, self._haystack.code
-        require(code in text, f"the long prompt holds {code}, but the answer is {excerpt(text)}")
-        return "the model finds a fact in the long prompt"
-
-    def _prefix_cache(self) -> str:
-        first = self._long_turn.turn
-        follow_up = user("Now write 300 words on why software teams review code.")
-        history = [user(self._haystack.question), *first.history, follow_up]
-        timed = self._session.timed(Question(history, max_tokens=512))
-        if (seconds := timed.last_token_s - timed.first_token_s) > 0:
-            self.speeds.decode = (timed.turn.output_tokens - 1) / seconds
-        share = timed.turn.cached_tokens / first.prompt_tokens
-        seen = f"the next turn found {min(share, 1):.0%} of the long prompt in the cache"
-        require(share >= MIN_CACHED_SHARE, f"{seen}: is prefix caching off, or the cache full?")
-        return f"{seen}; time to first token {timed.first_token_s:.2f} s"
+    def _logprobs(self) -> str:
+        question = Question([user("Say hello.")], extra={"logprobs": True})
+        try:
+            tokens = self._examiner.whole_reply(CHAT, question)["choices"][0]["logprobs"]["content"]
+            values = [token["logprob"] for token in tokens]
+        except (LookupError, TypeError) as error:
+            raise CheckFailed(f"the reply has no logprobs: {error!r}") from None
+        require(values, "the reply has no logprobs")
+        for value in values:  # JSON has no NaN, so one arrives as null or as the lowest logprob
+            if not isinstance(value, int | float) or not LOWEST_LOGPROB < value <= 1e-3:
+                raise Garbled(f"a sampled token has the logprob {value!r}: the logits hold NaN")
+        return f"{len(values)} sampled tokens have finite logprobs"
 
 
 def _valid_call(turn: ModelTurn, tool: ToolSpec) -> ReceivedCall:
