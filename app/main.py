@@ -1,6 +1,5 @@
 """The application: `import_path: app.main:build`."""
 
-import logging
 import os
 from typing import Any
 
@@ -27,8 +26,6 @@ REPLICA_VARIABLES = {
     "MALLOC_TRIM_THRESHOLD_": "33554432",
 }
 
-logger = logging.getLogger("ray.serve")
-
 
 class BuildError(ConfigError, RayServeException):
     """Serve reports a RayServeException at once. After any other it builds three more times."""
@@ -40,8 +37,6 @@ def build(args: dict[str, Any]) -> serve.Application:
         require_gpus(settings)
     except ConfigError as error:
         raise BuildError(str(error)) from None
-    for problem in settings.ineffective_arguments:
-        logger.warning(problem)
     prefill = None
     if settings.prefill:
         prefill_settings = settings.for_prefill()

@@ -32,22 +32,9 @@ applications:
         max_surge_percent: 100
         autoscaling_config: {max_replicas: 2, target_ongoing_requests: 4, upscale_delay_s: 60}
 
-# Serve reads these only from its environment. docs/configuration.md says what each is for.
+# Sets Ray Serve up for this server (docs/configuration.md). `kimi-serve run` does not need it.
 controller_options:
   runtime_env:
     env_vars:
-      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: app.launch.controller.on_start
-      RAY_SERVE_ENABLE_HA_PROXY: "1"
-      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
-      RAY_SERVE_LOG_TO_STDERR: "1"
-      RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE: "1"
-      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "536870912"
-      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
-      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
-      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "60"
-      RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S: "60"
-      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
-      RAY_SERVE_HAPROXY_NBTHREAD: "1"
-      RAY_SERVE_HAPROXY_METRICS_ENABLED: "0"
-      RAY_SERVE_HAPROXY_TUNE_BUFSIZE: "65536"
+      __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: app.launch.environment.apply
       RAY_worker_niceness: "0"

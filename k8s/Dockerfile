@@ -1,5 +1,5 @@
 # One image for every pod. From the repository's root:
-#   docker build -f k8s/Dockerfile -t REGISTRY/kimi-serve:0.1.0 .
+#   docker build -f k8s/Dockerfile -t REGISTRY/kimi-serve:0.2.0 .
 # vLLM's PyTorch needs CUDA 13 (driver 580 or later). The `devel` image has nvcc, for the kernels
 # that are compiled when a model first loads.
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04

@@ -19,12 +19,6 @@ from app.kimi.families import FAMILIES, family_from_name
 from app.protocol.errors import ConfigError
 from app.util.plugins import load_plugins
 
-# vLLM's HTTP front end reads these, and this server does not use it.
-_INEFFECTIVE = {
-    "max_num_queued_reqs": "set args.max_waiting_requests",
-    "max_num_queued_tokens": "set args.max_waiting_requests",
-    "stream_interval": "set args.stream_interval_ms",
-}
 # Engine arguments that are read before vLLM has checked them.
 _ENGINE_TYPES: dict[str, Any] = {
     "revision": str,
@@ -40,15 +34,6 @@ _ENGINE_TYPES: dict[str, Any] = {
 class Settings(EngineSettings, IngressSettings, RendererSettings, TransportSettings):
     """Every key of `args`. `docs/configuration.md` explains each."""
 
-    @property
-    def ineffective_arguments(self) -> list[str]:
-        """A sentence for each engine argument that vLLM accepts, but that does nothing here."""
-        return [
-            f"args.engine.{key} has no effect in this server: {fix}"
-            for key, fix in _INEFFECTIVE.items()
-            if key in self.engine
-        ]
-
     def for_prefill(self) -> Self:
         """The settings of a Prefill replica, whose `engine` has that deployment's arguments."""
         assert self.prefill
@@ -57,7 +42,6 @@ class Settings(EngineSettings, IngressSettings, RendererSettings, TransportSetti
         with blaming_prefill():
             _check_engine_arguments(own)
             own.engine = with_nixl(own.engine, "kv_producer")
-        _limit_context_parallelism(own)
         return own
 
 
@@ -76,7 +60,6 @@ def load_settings(args: dict[str, Any]) -> Settings:
         problems = (_explain(problem, WORKERS[worker]) for problem in error.errors())
         raise ConfigError("; ".join(problems)) from None
     _check_engine_arguments(settings)
-    _limit_context_parallelism(settings)
     if settings.prefill:
         settings.engine = with_nixl(settings.engine, "kv_consumer")
         settings.for_prefill()  # raises for a bad argument
@@ -102,15 +85,6 @@ def _check_engine_arguments(settings: Settings) -> None:
             TypeAdapter(kind | None).validate_python(settings.engine.get(key), strict=True)
         except ValidationError as error:
             raise ConfigError(f"args.engine.{key}: {error.errors()[0]['msg']}") from None
-
-
-def _limit_context_parallelism(settings: Settings) -> None:
-    """A config that shards the cache over 8 GPUs still works when only its tensor size is
-    lowered: the cache is then sharded over the GPUs that there are."""
-    topology = settings.topology
-    ranks = topology.tensor_parallel_size * topology.prefill_context_parallel_size
-    if topology.decode_context_parallel_size > ranks:
-        settings.engine = settings.engine | {"decode_context_parallel_size": ranks}
 
 
 def _explain(error: ErrorDetails, section: Any) -> str:

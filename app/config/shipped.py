@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import yaml
-
 from app.protocol.errors import ConfigError
 
 _PACKAGE = Path(__file__).parent.parent
@@ -20,8 +18,3 @@ def config_text(name: str) -> str:
     if name not in config_names():
         raise ConfigError(f"no config is named {name!r}; there are {', '.join(config_names())}")
     return (_FOLDER / f"{name}.yaml").read_text()
-
-
-def serve_variables() -> dict[str, str]:
-    """The variables for Serve that every shipped config sets."""
-    return yaml.safe_load(config_text("kimi"))["controller_options"]["runtime_env"]["env_vars"]

@@ -17,6 +17,14 @@ class Topology:
     decode_context_parallel_size: int = 1  # shards the KV cache over the tensor-parallel GPUs
     data_parallel_size: int = 1  # the replicas of one gang, each of which is a rank
 
+    def __post_init__(self) -> None:
+        ranks = self.tensor_parallel_size * self.prefill_context_parallel_size
+        if ranks % self.decode_context_parallel_size:
+            raise ConfigError(
+                f"args.engine.decode_context_parallel_size is {self.decode_context_parallel_size}, "
+                f"but must divide the {ranks} tensor-parallel GPUs: set it to {ranks}"
+            )
+
     @classmethod
     def from_engine_args(cls, engine: Mapping[str, object]) -> Self:
         return cls(*(positive_integer(engine, field.name, 1) for field in fields(cls)))

@@ -25,7 +25,9 @@ class Worker:
 
     def worker_environment(self) -> dict[str, str]:
         """Variables for the actors of vLLM's Ray executor."""
-        return {}
+        # Ray would give each one thread to load its weights. With the second variable, vLLM goes
+        # back to one thread for serving, as it does under its own executor.
+        return {"OMP_NUM_THREADS": "4", "VLLM_OMP_NUM_THREADS_SET_BY_VLLM": "1"}
 
     def nixl_environment(self, host: str) -> dict[str, str]:
         return {}

@@ -1,7 +1,7 @@
 # The Serve config to run: a file in configs/. The GPU pods are sized from it.
 config: kimi
 # Merged over that config's `args`, such as {engine: {max_model_len: 131072}}. A null removes
-# a key. decode_context_parallel_size follows tensor_parallel_size unless you set both.
+# a key.
 args: {}
 # Merged over its deployments, by name, such as {Engine: {num_replicas: 2}}. Unless these say
 # otherwise, the Ingress, Renderer and Parser each get at least two replicas, on different pods.

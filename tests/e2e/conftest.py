@@ -5,10 +5,10 @@ import signal
 
 import pytest
 
-from loadtest.harness.servers import Product, edited_config, shipped_config
+from loadtest.harness.servers import Product, shipped_config
 from tests.e2e.client import KEYS
 from tests.e2e.collector import Collector
-from tests.support import DATA, tokenizer_for
+from tests.support import tokenizer_for
 
 
 class Launcher:
@@ -82,7 +82,7 @@ def server(launcher, collector, keys_file):
 
 @pytest.fixture
 def k3(launcher):
-    """The first release's `replay.yaml`, serving K3 with `strict_api`, no grammar under `auto`, a
+    """`configs/replay.yaml`, serving K3 with `strict_api`, no grammar under `auto`, a
     small batch and a KV cache of 32,768 tokens."""
     engine = {
         "max_num_seqs": 4,
@@ -90,8 +90,8 @@ def k3(launcher):
         "max_model_len": 30_000,
         "num_gpu_blocks_override": 512,
     }
-    config = edited_config(
-        (DATA / "release-0.1.0" / "replay.yaml").read_text(),
+    config = shipped_config(
+        "replay",
         family="k3",
         tokenizer=tokenizer_for("k3"),
         strict_api=True,

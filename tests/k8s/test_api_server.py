@@ -6,7 +6,6 @@ BuildPod and BuildServeService would, in the parts that decide where traffic goe
 
 import json
 import os
-import shutil
 import subprocess
 import warnings
 from pathlib import Path
@@ -19,7 +18,6 @@ from tests.k8s.chart import (
     CHART,
     POD_SETTINGS,
     VARIANTS,
-    args_of,
     container,
     groups,
     of_kind,
@@ -30,13 +28,6 @@ from tests.support import ROOT, missing, program
 # Kinds that the Prometheus operator and the Gateway API define. They are validated only if the
 # KIMI_CRDS folder has their definitions. test_pods.py always checks what they refer to.
 OPTIONAL_KINDS = {"PodMonitor", "PrometheusRule", "HTTPRoute"}
-FIRST_RELEASE = Path(__file__).parent / "first-release"
-# The options of the first release that are off by default.
-FIRST_OPTIONS = {
-    "args": {"limits": {"images": 8}, "engine": {"tensor_parallel_size": 4}},
-    "deployments": {"Engine": {"autoscaling_config": {"max_replicas": 2}}},
-    "gpu": {"rdma": {"enabled": True}, "env": {"NCCL_DEBUG": "INFO"}},
-} | {key: VARIANTS["everything"][1][key] for key in ("image", "ingress", "loadTest")}
 
 
 class Cluster(Server):
@@ -140,17 +131,6 @@ def assert_accepted(cluster, documents):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_variant_is_accepted(cluster, variant):
     assert_accepted(cluster, render(*VARIANTS[variant]))
-
-
-@pytest.mark.parametrize("config", ["kimi", "kimi-k2-instruct", "kimi-k3"])
-def test_the_first_releases_values_are_accepted(cluster, config, tmp_path):
-    """They replace the chart's defaults here, as they do under `helm upgrade --reuse-values`."""
-    shutil.copytree(CHART, tmp_path, dirs_exist_ok=True)
-    shutil.copytree(FIRST_RELEASE, tmp_path, dirs_exist_ok=True)
-    assert_accepted(cluster, render(config, chart=tmp_path))
-    documents = render(config, FIRST_OPTIONS, chart=tmp_path)
-    assert_accepted(cluster, documents)
-    assert 4 % args_of(documents)["engine"]["decode_context_parallel_size"] == 0
 
 
 def test_the_service_sends_clients_only_to_cpu_pods(cluster):

@@ -95,16 +95,8 @@ def test_the_pods_and_the_volume_hold_every_replica(name):
     assert int(size["storage"].removesuffix("Gi")) > weights_gb
 
 
-@pytest.mark.parametrize("name", ["kimi", "kimi-k3", "kimi-k2-instruct"])
-def test_context_parallelism_follows_a_changed_tensor_size(name):
-    values = engine_values(tensor_parallel_size=4, pipeline_parallel_size=2)
-    assert args_of(render(name, values))["engine"]["decode_context_parallel_size"] == 4
-    values["args"]["engine"]["decode_context_parallel_size"] = 2
-    assert args_of(render(name, values))["engine"]["decode_context_parallel_size"] == 2
-
-
 def test_values_can_add_and_remove_the_prefill():
-    prefill = {"engine": {"tensor_parallel_size": 4}}
+    prefill = {"engine": {"tensor_parallel_size": 4, "decode_context_parallel_size": 4}}
     values = {"args": {"prefill": prefill}, "deployments": {"Prefill": {"num_replicas": 3}}}
     added, removed = render("kimi", values), render("kimi-split", {"args": {"prefill": None}})
     for documents in (added, removed):

@@ -117,7 +117,7 @@ def test_a_mirror_gives_the_model_at_its_revision_a_tokenizer_and_a_draft(hub, t
     assert would_start(documents, "cpu", tmp_path) and not would_start(documents, "gpu", tmp_path)
 
 
-def test_a_volume_that_the_first_release_filled_is_not_downloaded_again(hub, tmp_path):
+def test_a_filled_volume_is_not_downloaded_again(hub, tmp_path):
     for files in ("tokenizer", "weights"):
         (tmp_path / f"moonshotai--Kimi-K2.6.{files}").touch()
     mirror = f"http://127.0.0.1:{free_port()}"  # only the proxy answers for it

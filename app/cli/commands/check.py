@@ -47,8 +47,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _report(settings: Settings, arguments: argparse.Namespace) -> Iterator[str]:
+    from app.engine.vllm.arguments import checked_arguments
+
     is_sized = settings.needs_gpus and settings.family in MODELS
-    _check_engine_arguments(settings)
+    checked_arguments(settings)
     yield f"Model:    {settings.model} (family {settings.family})"
     if not settings.needs_gpus:
         yield f"Hardware: no GPU. The {settings.worker} worker is not Kimi."
@@ -62,7 +64,7 @@ def _report(settings: Settings, arguments: argparse.Namespace) -> Iterator[str]:
     if settings.prefill:
         prefill = settings.for_prefill()
         with blaming_prefill():
-            _check_engine_arguments(prefill)
+            checked_arguments(prefill)
             if is_sized:
                 yield "The Prefill deployment needs this too, and holds no agents:"
                 yield from _hardware(prefill, arguments)
@@ -70,14 +72,6 @@ def _report(settings: Settings, arguments: argparse.Namespace) -> Iterator[str]:
     if is_sized and arguments.gpu:
         yield "These figures are modelled, not measured. They count agents by the cache alone; with"
         yield "a large cache, the GPUs' speed is the limit first (see docs/sizing.md)."
-
-
-def _check_engine_arguments(settings: Settings) -> None:
-    from app.engine.vllm.arguments import checked_arguments
-
-    if problems := settings.ineffective_arguments:
-        raise ConfigError("; ".join(problems))
-    checked_arguments(settings)
 
 
 def _hardware(settings: Settings, arguments: argparse.Namespace) -> Iterator[str]:

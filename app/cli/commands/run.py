@@ -16,9 +16,9 @@ import yaml
 
 from app.config.document import ConfigFile, load_config
 from app.config.settings import Settings
-from app.config.shipped import serve_variables
 from app.ingress.access.keys import FILE_VARIABLE, Keys
 from app.kimi.vocabulary import load_vocabulary
+from app.launch.environment import BOOTSTRAP
 
 # Read by the processes of a cluster that this command starts.
 RAY_VARIABLES = {
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
 def with_defaults(config: ConfigFile) -> ConfigFile:
     """Adds Serve's variables, and listens on loopback where Serve would take every address."""
     document: dict[str, Any] = copy.deepcopy(dict(config.document))
-    shipped = {name: os.environ.get(name, value) for name, value in serve_variables().items()}
+    shipped = {name: os.environ.get(name, value) for name, value in BOOTSTRAP.items()}
     for path, defaults in (
         (["http_options"], {"host": "127.0.0.1"}),
         (["controller_options", "runtime_env", "env_vars"], shipped),

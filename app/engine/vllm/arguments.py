@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 Arguments = dict[str, Any]
 
+SLOWEST_RANK_S = 7_200  # each node downloads and loads the weights at its own speed
+
 _SET_BY_US = {
     "model": "set args.model",
     "served_model_name": "set args.served_model_name",
@@ -24,6 +26,10 @@ _SET_BY_US = {
     "tool_call_parser": "the Parser deployment does that",
     "enable_auto_tool_choice": "tool calls are always on",
     "disable_log_stats": "autoscaling and health checks need the statistics",
+    # Only vLLM's HTTP front end reads these.
+    "max_num_queued_reqs": "set args.max_waiting_requests",
+    "max_num_queued_tokens": "set args.max_waiting_requests",
+    "stream_interval": "set args.stream_interval_ms",
 }
 # A gang runs in vLLM's external load-balancing mode, with one replica per rank.
 _SET_BY_THE_GANG = {
@@ -49,6 +55,8 @@ def plain_arguments(settings: Settings) -> Arguments:
         "enable_prefix_caching": True,
         "scheduling_policy": "priority",  # among equals it is first come, first served
         "generation_config": "vllm",  # the Renderer fills in the family's defaults
+        "distributed_timeout_seconds": SLOWEST_RANK_S,  # NCCL's
+        "cpu_distributed_timeout_seconds": SLOWEST_RANK_S,  # Gloo's, over which a gang's ranks meet
     }
     if settings.reserved_gpus:
         arguments["distributed_executor_backend"] = "ray"
@@ -99,8 +107,8 @@ def engine_config(settings: Settings, **rank_arguments: object) -> "VllmConfig":
     )
     config.scheduler_config.scheduler_cls = f"app.engine.vllm.scheduler.{scheduler}"
     parallel = config.parallel_config
-    if parallel.ray_runtime_env and (variables := settings.worker_environment()):
-        parallel.ray_runtime_env.setdefault("env_vars", {}).update(variables)
+    if runtime_env := parallel.ray_runtime_env:
+        runtime_env["env_vars"] = settings.worker_environment() | runtime_env.get("env_vars", {})
     return config
 
 

@@ -1,9 +1,4 @@
-{{/*
-The Serve config, and what follows from it.
-
-`helm upgrade --reuse-values` brings no new defaults, so every template must work when a key that
-the chart's first release lacked is absent.
-*/}}
+{{/* The Serve config, and what follows from it. */}}
 
 {{/* The file in configs/, with the values merged over it. */}}
 {{- define "kimi.serveConfig" -}}
@@ -14,12 +9,6 @@ the chart's first release lacked is absent.
 {{- $application := first $config.applications }}
 
 {{- include "kimi.merge" (list $application.args .Values.args) }}
-{{- /* vLLM requires that the decode context parallel size divide the tensor parallel size. */}}
-{{- $given := .Values.args.engine | default dict }}
-{{- $engine := $application.args.engine }}
-{{- if and $given.tensor_parallel_size $engine.decode_context_parallel_size (not $given.decode_context_parallel_size) }}
-{{- $_ = set $engine "decode_context_parallel_size" $given.tensor_parallel_size }}
-{{- end }}
 
 {{- /* The Prefill deployment exists just when args has a prefill block, which may be empty. */}}
 {{- $stages := list }}{{ $prefill := dict "name" "Prefill" }}

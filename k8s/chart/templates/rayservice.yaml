@@ -32,7 +32,7 @@ spec:
       env:
         # The autoscaler replaces a pod that has not joined Ray in this time. Its default is an hour.
         - name: RAY_AUTOSCALER_RECONCILE_ALLOCATE_STATUS_TIMEOUT_S
-          value: {{ .Values.modelVolume.waitSeconds | default 86400 | int | quote }}
+          value: {{ .Values.modelVolume.waitSeconds | int | quote }}
     {{- with .Values.head.faultTolerance }}
     {{- if .redisAddress }}
     gcsFaultToleranceOptions:

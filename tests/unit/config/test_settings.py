@@ -8,10 +8,11 @@ from app.config.document import load_config
 from app.config.limits import Limits
 from app.config.prefill import PrefillSettings
 from app.config.settings import Settings, load_settings
-from app.config.shipped import config_names, serve_variables
+from app.config.shipped import config_names
 from app.config.stages import engine_stages
 from app.engine.vllm.arguments import plain_arguments
 from app.kimi.vocabulary import load_vocabulary
+from app.launch.environment import BOOTSTRAP
 from app.protocol.errors import ConfigError
 from app.sizing.hardware import Layout, gpu_memory_gib
 from tests.support import ROOT, tokenizer_for
@@ -32,9 +33,7 @@ def settings_with(engine, **args):
 @pytest.mark.parametrize("name", config_names())
 def test_shipped_configs_set_the_same_variables_and_answer_to_the_same_names(name):
     config = load_config(name)
-    own = {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1"} if name == "local" else {}
-    variables = config.document["controller_options"]["runtime_env"]["env_vars"]
-    assert variables == serve_variables() | own
+    assert config.document["controller_options"] == {"runtime_env": {"env_vars": BOOTSTRAP}}
     settings = config.settings
     assert settings.model_name == "kimi"
     assert settings.serves(settings.model) and settings.serves("claude-sonnet-4-5")
@@ -74,9 +73,12 @@ def test_modelled_hardware_reserves_no_gpu():
     assert engine_placement(settings) == {"ray_actor_options": {"num_cpus": 0}}
 
 
-def test_lowering_only_the_tensor_size_lowers_the_cache_shards():
-    settings = settings_with(load_config("kimi").settings.engine | {"tensor_parallel_size": 4})
-    assert plain_arguments(settings)["decode_context_parallel_size"] == 4
+def test_more_cache_shards_than_gpus_are_refused_with_the_fix():
+    engine = load_config("kimi").settings.engine
+    with pytest.raises(ConfigError, match=r"args\.engine\.decode_context.* set it to 4"):
+        settings_with(engine | {"tensor_parallel_size": 4})
+    with pytest.raises(ConfigError, match=r"args\.prefill\.engine\.decode_context.* set it to 2"):
+        settings_with(engine, prefill={"engine": {"tensor_parallel_size": 2}})
 
 
 def test_the_users_policies_replace_our_defaults():
@@ -139,9 +141,8 @@ def test_an_unknown_family_is_asked_for():
         load_settings({"model": "/models/latest"})
 
 
-def test_the_manual_lists_every_key_and_variable():
+def test_the_manual_lists_every_key_and_config():
     manual = (ROOT / "docs/configuration.md").read_text()
-    variables = (name.removeprefix("RAY_SERVE_") for name in serve_variables())
-    names = [*Settings.model_fields, *Limits.model_fields, *variables, *config_names()]
+    names = [*Settings.model_fields, *Limits.model_fields, *config_names()]
     names += [f"prefill.{key}" for key in PrefillSettings.model_fields]
     assert [name for name in names if f"`{name}`" not in manual] == []

@@ -17,9 +17,9 @@ from app.cli.commands.run import with_defaults
 from app.config.document import ConfigFile
 from app.config.limits import Limits
 from app.config.settings import Settings, load_settings
-from app.config.shipped import serve_variables
 from app.config.stages import LIVE_ENGINE_KEYS, RESTART_KEYS, Stage
 from app.launch import controller, lifecycle, validation
+from app.launch.environment import BOOTSTRAP
 from app.main import build
 from app.protocol.errors import ConfigError
 from tests.support import ROOT
@@ -104,18 +104,10 @@ def test_a_stage_is_told_of_every_key_that_its_source_reads(stage):
     assert "limits" in told or {f"limits.{key}" for key in limits} <= told
 
 
-def test_an_engine_argument_without_effect_is_warned_of():
-    with mock.patch("app.main.logger") as logger:
-        build(ARGS | {"engine": {"stream_interval": 4}})
-    assert "args.engine.stream_interval has no effect" in logger.warning.call_args.args[0]
-
-
 def test_run_completes_the_shortest_config_and_keeps_what_a_config_sets():
     document = with_defaults(ConfigFile("short", SHORTEST)).document
     assert document["http_options"] == {"host": "127.0.0.1"}
-    assert document["controller_options"]["runtime_env"]["env_vars"].keys() == set(
-        serve_variables()
-    )
+    assert document["controller_options"]["runtime_env"]["env_vars"].keys() == BOOTSTRAP.keys()
     own = {"runtime_env": {"env_vars": {"RAY_SERVE_HAPROXY_NBTHREAD": "4"}}}
     document = with_defaults(ConfigFile("own", SHORTEST | {"controller_options": own})).document
     variables = document["controller_options"]["runtime_env"]["env_vars"]

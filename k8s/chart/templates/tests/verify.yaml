@@ -1,4 +1,4 @@
-{{- $verify := .Values.verify | default dict }}
+{{- $verify := .Values.verify }}
 {{- $variables := dict }}
 {{- if not .Values.allowAnonymous }}{{ $_ := set $variables "KIMI_API_KEYS" (include "kimi.apiKeys" . | fromJson) }}{{ end }}
 {{- if $verify.gpu }}{{ $_ := set $variables "SERVE_CONFIG" (include "kimi.serveConfig" .) }}{{ end }}
