@@ -15,11 +15,16 @@ class Limits(BaseModel):
     schema_expansion: PositiveInt = 50_000
     images: PositiveInt = 100
     image_bytes: PositiveInt = 20 << 20
-    image_pixels: PositiveInt = 40_000_000
+    image_pixels: PositiveInt = 250_000_000
+    video_bytes: PositiveInt = 100 << 20
+    video_seconds: PositiveInt = 600
+    video_tokens: PositiveInt = 32_768
     documents: PositiveInt = 100
+    document_bytes: PositiveInt = 32 << 20
     document_pages: PositiveInt = 200
     document_chars: PositiveInt = 200_000
     document_seconds: PositiveInt = 20
+    fetch_seconds: PositiveInt = 20
     prompt_logprobs: PositiveInt = 16_384  # tokens of a prompt that is scored
     n: PositiveInt = 16
     stop_strings: PositiveInt = 32

@@ -21,6 +21,8 @@ class RendererSettings(StrictModel):
     strict_api: bool = False
     keep_reasoning: bool = False
     repetition_detection: RepetitionDetection = DEFAULT_REPETITION
+    fetch_urls: bool = True
+    allowed_url_hosts: list[str] = []
     prompt_cache_mb: int = Field(1_024, ge=0)
     limits: Limits = Limits()
 

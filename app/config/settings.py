@@ -1,7 +1,6 @@
 """The `args` of a Serve config."""
 
 import difflib
-import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -66,7 +65,7 @@ def load_settings(args: dict[str, Any]) -> Settings:
     settings.family = settings.family or _detect_family(settings)
     if settings.family not in FAMILIES:
         raise ConfigError(f"args.family is {settings.family!r}; use one of {', '.join(FAMILIES)}")
-    if settings.family != "smollm2":
+    if not settings.model_family.own_vocabulary:
         settings.tokenizer = settings.tokenizer or os.environ.get("KIMI_TOKENIZER")
     settings.model = _absolute(settings.model)
     settings.tokenizer = settings.tokenizer and _absolute(settings.tokenizer)
@@ -108,12 +107,6 @@ def _absolute(source: str) -> str:
 def _detect_family(settings: Settings) -> str:
     if family := family_from_name(settings.model):
         return family
-    try:
-        config = json.loads((Path(settings.model) / "config.json").read_bytes())
-    except (OSError, ValueError):
-        config = {}
-    if config.get("model_type") == "kimi_k3":  # the other families share their model types
-        return "k3"
     raise ConfigError(
         f"the name of the model {settings.model} does not tell its family; "
         f"set args.family to one of {', '.join(FAMILIES)}"

@@ -125,7 +125,7 @@ def _compilers(settings: EngineSettings, node: Node) -> Iterator[Finding]:
 
     if node.missing_jit_tools:
         named = re.search("flashinfer(?!_autotune)|trtllm", str(settings.engine), re.IGNORECASE)
-        is_fatal = (settings.family == "k3" or named) and not node.has_precompiled_kernels
+        is_fatal = (settings.family in ("k3", "k3.1") or named) and not node.has_precompiled_kernels
         effect = "this config cannot start" if is_fatal else "vLLM may fall back to slower kernels"
         yield Finding(
             "CUDA toolkit",

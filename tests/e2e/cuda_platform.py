@@ -61,6 +61,7 @@ def build(gpu, settings):
             model.dtype,
             cache.cache_dtype,
             use_mla=model.use_mla,
+            use_sparse=hasattr(model.hf_text_config, "index_topk"),
             num_heads=model.get_num_attention_heads(config.parallel_config),
         )
     cache.kv_cache_size_tokens = 1  # the engine core would report it
@@ -69,6 +70,8 @@ def build(gpu, settings):
         "platform": current_platform.device_name,
         "capability": list(current_platform.get_device_capability()),
         "attention": backend.get_name(),
+        "can_shard": backend.get_impl_cls().can_return_lse_for_decode,
+        "gloo_timeout": parallel.cpu_distributed_timeout_seconds,
         "gpus": config.parallel_config.world_size,
         "dcp": config.parallel_config.decode_context_parallel_size,
         "utilization": cache.resolved_gpu_memory_utilization,

@@ -21,6 +21,7 @@ GPUS = {
     "kimi-split": "H200",
     "kimi-nvfp4": "B200",
     "kimi-k3": "B300",
+    "kimi-k3.1": "B300",
 }
 _OFFLOAD = {"kv_offloading_size": 1000}
 OFFLOADS = {
@@ -41,12 +42,14 @@ K2 = MLA | {
 K3 = MLA | {
     "model_type": "kimi_linear", "num_hidden_layers": 93, "num_experts": 896,
     "num_experts_per_token": 16, "max_position_embeddings": 1 << 20,
+    "num_attention_heads": 96, "num_key_value_heads": 96,
     "linear_attn_config": {
         "full_attn_layers": [*range(4, 93, 4), 93],
         "kda_layers": [layer for layer in range(1, 93) if layer % 4],
-        "head_dim": 128, "num_heads": 64, "short_conv_kernel_size": 4,
+        "head_dim": 128, "num_heads": 96, "short_conv_kernel_size": 4,
     },
 }  # fmt: skip
+K31 = K3 | {"dsa_config": {"dsa_layers": K3["linear_attn_config"]["full_attn_layers"]}}
 DRAFT = K2 | {
     "architectures": ["Eagle3DeepseekV2ForCausalLM"],
     "num_hidden_layers": 1,
@@ -61,6 +64,7 @@ CHECKPOINTS = {
     "k2": K2,
     "k2.6": with_vision("kimi_k25", "KimiK25ForConditionalGeneration", K2),
     "k3": with_vision("kimi_k3", "KimiK3ForConditionalGeneration", K3),
+    "k3.1": with_vision("kimi_k31", "KimiK31ForConditionalGeneration", K31),
 }
 
 
@@ -80,6 +84,7 @@ def built(tmp_path_factory):
         "H200",
         {"data_parallel_size": 2, "enable_expert_parallel": True},
     )
+    cases["dense K3.1"] = ("kimi-k3.1", "B300", {"attention_backend": "TOKENSPEED_MLA"})
     cases["wrong GPU"] = ("kimi-nvfp4", "H200", {})
     cases["prefill context"] = (
         "kimi-k2-instruct",
@@ -111,7 +116,7 @@ def built(tmp_path_factory):
 
 
 def test_every_gpu_config_is_listed():
-    on_gpus = {name for name in config_names() if load_config(name).settings.worker == "gpu"}
+    on_gpus = {name for name in config_names() if load_config(name).settings.needs_gpus}
     assert on_gpus == GPUS.keys()
 
 
@@ -121,6 +126,8 @@ def test_vllm_accepts_the_config_and_shards_its_cache(name, built):
     assert "error" not in facts, facts["error"]
     assert (facts["platform"], facts["gpus"]) == ("cuda", settings.reserved_gpus)
     assert facts["dcp"] == settings.topology.tensor_parallel_size
+    assert facts["dcp"] == 1 or facts["can_shard"], facts["attention"]
+    assert facts["gloo_timeout"] == 7_200
     assert facts["prefix_caching"] and facts["policy"] == "priority"
     assert facts["scheduler"] == "AsyncKimiScheduler"
     layout = Layout.of(settings.family, settings.model, settings.engine)
@@ -151,6 +158,11 @@ def test_the_split_has_nixl_on_both_sides(built):
     assert facts["connector"] == facts["prefill"]["connector"] == ["NixlConnector", "recompute"]
     assert (facts["kv_role"], facts["prefill"]["kv_role"]) == ("kv_consumer", "kv_producer")
     assert facts["prefill"]["attention"] == facts["attention"]
+
+
+def test_k31_has_sparse_attention_and_is_refused_k3s_dense_backend(built):
+    assert built["kimi-k3.1"]["attention"] == "FLASHINFER_MLA_SPARSE"
+    assert "sparse not supported" in built["dense K3.1"]["error"]
 
 
 def test_the_blackwell_config_is_refused_on_hopper(built):

@@ -93,6 +93,8 @@ def engine_config(settings: Settings, **rank_arguments: object) -> "VllmConfig":
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
 
+    from app.engine.vllm.images import make_room_for_any_image
+
     try:
         config = AsyncEngineArgs(**arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
     except LocalEntryNotFoundError as error:
@@ -102,6 +104,7 @@ def engine_config(settings: Settings, **rank_arguments: object) -> "VllmConfig":
         ) from error
     except ValidationError as error:
         raise ConfigError(f"vLLM refuses args.engine: {error.errors()[0]['msg']}") from error
+    make_room_for_any_image(config, settings.model_family)
     scheduler = (
         "AsyncKimiScheduler" if config.scheduler_config.async_scheduling else "KimiScheduler"
     )

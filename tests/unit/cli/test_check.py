@@ -23,11 +23,15 @@ for name, sys.argv[1:] in json.load(sys.stdin).items():
         results[name] = main(), output.getvalue()
 print(json.dumps(results))
 """
-GPUS = {"kimi-k3": "B300", "kimi-nvfp4": "B200"}
+GPUS = {"kimi-k3": "B300", "kimi-k3.1": "B300", "kimi-nvfp4": "B200"}
 
 
 def engine(**arguments):
     return shipped_config("kimi", engine=arguments)
+
+
+def sharded_over(gpus):
+    return {"tensor_parallel_size": gpus, "decode_context_parallel_size": gpus}
 
 
 def deployment(name, **options):
@@ -58,7 +62,7 @@ REFUSALS = [
     ("args.engine.enforce_eager", engine(enforce_eager="yes")),
     ("args.engine.kv_offloading_size", engine(kv_offloading_size="1TB")),
     ("the Parser deployment", engine(tool_call_parser="kimi_k2")),
-    ("attention heads", engine(tensor_parallel_size=6)),
+    ("attention heads", engine(**sharded_over(6))),
     ("must divide the 8 tensor-parallel GPUs", engine(decode_context_parallel_size=3)),
     ("pipeline_parallel_size to at least 2", engine(), "H100"),
     ("Lower max_model_len", UNSHARDED, "H20"),
@@ -90,7 +94,7 @@ REFUSALS = [
     ("args.prefill.engine.max_num_seqs must be", split(engine={"max_num_seqs": 0})),
     ("must be the same as in args.engine", split(engine={"kv_cache_dtype": "fp8"})),
     ("must be 1 or tensor_parallel_size", split(engine={"decode_context_parallel_size": 4})),
-    ("raise args.prefill.engine.pipeline_parallel_size", split(engine={"tensor_parallel_size": 4})),
+    ("raise args.prefill.engine.pipeline_parallel_size", split(engine=sharded_over(4))),
     ("NixlConnector alone", shipped_config("kimi-offload", prefill={})),
     ("need the gpu or replay worker", shipped_config("local", prefill={})),
     ("needs `worker: replay`", shipped_config("kimi", replay_speed=2)),

@@ -22,7 +22,7 @@ K26 = {"model": "moonshotai/Kimi-K2.6"}
 
 def test_the_prefills_arguments_replace_and_remove_the_engines():
     engine = {"tensor_parallel_size": 8, "decode_context_parallel_size": 8, "block_size": 64}
-    own = {"tensor_parallel_size": 4, "block_size": None}
+    own = {"tensor_parallel_size": 4, "decode_context_parallel_size": 4, "block_size": None}
     settings = load_settings(K26 | {"engine": engine, "prefill": {"engine": own}})
     transfer = {"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}
     assert settings.engine == engine | {"kv_transfer_config": transfer}

@@ -94,7 +94,7 @@ def test_a_suitable_node_has_no_findings(model, engine, node):
         (K2, {}, gpus(cuda=12), FAIL, "580 or later"),
         (K2, {}, gpus(count=4), FAIL, "4 are visible, and the config needs 8"),
         (K3, {}, gpus(gib=140), FAIL, "182 GiB of each"),
-        ("someone/Kimi-K3-pruned", {}, gpus(gib=140), WARN, "182 GiB of each"),
+        ("someone/Kimi-K3", {}, gpus(gib=140), WARN, "182 GiB of each"),
         (K3, {"cpu_offload_gb": 80}, gpus(gib=140), WARN, "182 GiB of each"),
         (K2, {}, {"has_c_compiler": False}, FAIL, "build-essential"),
         (K2, {}, {"has_python_headers": False}, FAIL, "python3-dev"),
