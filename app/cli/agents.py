@@ -11,6 +11,9 @@ from dataclasses import dataclass
 KEY_VARIABLE = "KIMI_API_KEY"
 PROVIDER = "kimi-serve"
 MAX_OUTPUT_TOKENS = 32_000  # what Claude Code and opencode ask for by default
+# Each agent must outlast a model load of half an hour, while it is refused every 20 to 30 s.
+RETRIES = 100  # the most that Codex takes
+HOLD_S = 360  # opencode retries only five times, so it asks the server to hold each retry
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ def _claude_code(target: Target) -> str:
         **{f"ANTHROPIC_DEFAULT_{tier}_MODEL": target.model for tier in tiers},
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context_length),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.output_tokens),
+        "CLAUDE_CODE_RETRY_WATCHDOG": "1",  # without it, no setting gives more than 15 retries
     }
     # A key for Anthropic's own service must not be sent to this server.
     return "unset ANTHROPIC_API_KEY\n" + _exports(variables, "ANTHROPIC_AUTH_TOKEN", target)
@@ -57,6 +61,7 @@ def _kimi_code(target: Target) -> str:
         "KIMI_MODEL_NAME": target.model,
         "KIMI_MODEL_MAX_CONTEXT_SIZE": str(target.context_length),
         "KIMI_MODEL_CAPABILITIES": ",".join(name for name, has in capabilities.items() if has),
+        "KIMI_LOOP_MAX_ATTEMPTS_PER_STEP": str(RETRIES),
     }
     return _exports(variables, "KIMI_MODEL_API_KEY", target)
 
@@ -81,6 +86,8 @@ def _codex(target: Target) -> str:
         f'name = "{PROVIDER}"',
         f"base_url = {quoted(target.url + '/v1')}",
         'wire_api = "responses"',
+        "request_max_retries = 0",  # these retries are silent, and the others show their cause
+        f"stream_max_retries = {RETRIES}",
     ]
     if target.needs_key:
         lines.append(f'env_key = "{KEY_VARIABLE}"')
@@ -101,7 +108,11 @@ def _opencode(target: Target) -> str:
     if target.thinks:
         # Without it K2.6 drops its reasoning at each user message, and with it the cached prefix.
         model["options"] = {"thinking": {"type": "enabled", "keep": "all"}}
-    options = {"baseURL": f"{target.url}/v1"}
+    options = {
+        "baseURL": f"{target.url}/v1",
+        "headers": {"Prefer": f"wait={HOLD_S}"},
+        "headerTimeout": 2 * HOLD_S * 1000,
+    }
     if target.needs_key:
         options["apiKey"] = f"{{env:{KEY_VARIABLE}}}"
     provider = {

@@ -9,15 +9,16 @@ from contextlib import asynccontextmanager
 from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
+from app.api.open_stream import KEEP_ALIVE, open_stream
 from app.api.writer import ReplyWriter
 from app.ingress.http.compression import decompress
 from app.protocol.errors import ApiError, ErrorCode
 
 KEEP_ALIVE_PERIOD_S = 2.0
+KEEP_ALIVE_EVENT_PERIOD_S = 30.0  # an ordinary prefill is over before a client meets such an event
 MAX_UNREAD_BYTES = 8 << 20
 UPLOAD_STEP_BYTES = 64 << 10  # each such part of a body has its own deadline
 Headers = list[tuple[bytes, bytes]]
-KEEP_ALIVE = b": waiting\n\n"
 _SSE = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -51,9 +52,10 @@ class Exchange:
         self.status = 0  # until the response starts
         self._receive, self._send = receive, send
         self._unsent = bytearray()
-        self._last_sent = b""
+        self._open_stream = open_stream(self.path)
         self._wake: asyncio.Future[None] | None = None  # set while `stream` has nothing to send
-        self._quiet_s = 0.0
+        self._quiet_s = 0.0  # since anything was sent
+        self._eventless_s = 0.0  # since anything but a comment was sent
         self._cancel_scope: asyncio.Timeout | None = None
         self._interruption: Exception | None = None
 
@@ -97,12 +99,15 @@ class Exchange:
     async def fail(self, error: ApiError, writer: type[ReplyWriter]) -> None:
         """Sends an error response, or an error event if a stream has already started."""
         if self.status:
-            event = writer.error_event(error, self._last_sent)
+            event = self._open_stream.error_events(error)
             await self._send({"type": "http.response.body", "body": event})
             return
         if error.status in (429, 503):
             self.response_headers.append((b"retry-after", b"%d" % error.retry_after_s))
-        await self.respond(encode(writer.error_body(error)), error.status)
+        # Codex retries either status, but prints the message only of a 503.
+        is_codex = self.headers.get(b"user-agent", b"").lower().startswith(b"codex")
+        status = 503 if error.status == 429 and is_codex else error.status
+        await self.respond(encode(writer.error_body(error)), status)
 
     def write(self, data: bytes) -> None:
         """Queues whole events for `stream` to send."""
@@ -123,13 +128,17 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": b""})
 
     def tick(self, period_s: float, slow_client_timeout_s: float) -> None:
-        """Keeps a quiet stream alive with comments, and drops a client that does not read."""
+        """Keeps a quiet stream alive, and drops a client that does not read."""
         if not self.status:
             return
         self._quiet_s += period_s
+        self._eventless_s += period_s
         if self._wake is None:  # a send is waiting for the client
             if self._quiet_s > slow_client_timeout_s or len(self._unsent) > MAX_UNREAD_BYTES:
                 self.interrupt(SlowClient())
+        elif self._eventless_s >= KEEP_ALIVE_EVENT_PERIOD_S:
+            self._eventless_s = 0.0
+            self.write(self._open_stream.keep_alive_event())
         elif self._quiet_s >= KEEP_ALIVE_PERIOD_S:
             self.write(KEEP_ALIVE)
 
@@ -167,7 +176,8 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
         self._quiet_s = 0.0
         if data != KEEP_ALIVE:
-            self._last_sent = data
+            self._eventless_s = 0.0
+            self._open_stream.note_sent(data)
 
     async def _start(self, status: int, headers: Headers) -> None:
         self.status = status
