@@ -59,6 +59,25 @@ class Running:
         return self.sequence.generated
 
 
+class Watchdog:
+    """How long the core has shown no progress."""
+
+    def __init__(self) -> None:
+        self._steps, self._since = 0, time.monotonic()
+
+    @property
+    def stall_s(self) -> float:
+        return time.monotonic() - self._since
+
+    def stepped(self, sound_steps: int) -> None:
+        """`BatchingScheduler` counts the steps that were not stuck."""
+        if sound_steps != self._steps:
+            self._steps, self._since = sound_steps, time.monotonic()
+
+    def answered(self) -> None:
+        self._since = time.monotonic()
+
+
 class Client:
     """`EngineCore`, on vLLM."""
 
@@ -87,7 +106,7 @@ class Client:
         hash_config = await prefix_hash_config(self._core)
         self._hasher = BlockHasher(hash_config) if hash_config else None
         self._statistics = Statistics(self._config)
-        self._last_heard = time.monotonic()
+        self._watchdog = Watchdog()
         self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._watch())]
 
     @property
@@ -163,7 +182,8 @@ class Client:
                 logger.exception("Could not handle one of vLLM's steps")
 
     def _take(self, outputs: EngineCoreOutputs) -> None:
-        self._last_heard = time.monotonic()
+        if stats := outputs.scheduler_stats:
+            self._watchdog.stepped(stats.step_counter)
         tokens, decoding = 0, False
         for index, output in enumerate(outputs.outputs):
             running = self._running.get(output.request_id)
@@ -218,22 +238,22 @@ class Client:
             sequence.listener.failed(ApiError(500, "The engine could not finish this request."))
 
     async def _watch(self) -> None:
-        """Detects a stalled core. A busy one reports every step, even in a long prefill, and an
-        idle one is asked."""
+        """Kills a core that is frozen, or that steps without computing. A busy one reports every
+        step, even in a long prefill, and an idle one is asked."""
         while not self.failure:
             timeout_s = self._settings.stall_timeout_s
             period_s = min(2.0, timeout_s / 4)
             await asyncio.sleep(period_s)
-            silence_s = time.monotonic() - self._last_heard
-            if silence_s > timeout_s:
-                self._fail(f"vLLM's engine core has been silent for {silence_s:.0f} s")
+            stall_s = self._watchdog.stall_s
+            if stall_s > timeout_s:
+                self._fail(f"vLLM's engine core has computed nothing for {stall_s:.0f} s")
                 for pid in core_process_ids(self._core):
                     with contextlib.suppress(psutil.Error):
                         psutil.Process(pid).kill()
-            elif silence_s > period_s and not self._running:
+            elif stall_s > period_s and not self._running:
                 with contextlib.suppress(Exception):
                     await asyncio.wait_for(self._core.call_utility_async("is_sleeping"), period_s)
-                    self._last_heard = time.monotonic()
+                    self._watchdog.answered()
 
     def _fail(self, reason: str) -> None:
         if not self.failure:

@@ -1,7 +1,7 @@
 """What runs inside vLLM's engine core process: vLLM's own scheduler, with our grammar backend.
 
-The scheduler class is the one hook that vLLM offers into that process. Besides the order of
-prefills, it changes one thing: a request whose masks are slow sits out steps, to slow only itself.
+The scheduler class is the one hook that vLLM offers into that process. `batching.py` has its
+changes to the order of work. One more is here: a request whose masks are slow sits out steps.
 """
 
 import multiprocessing
@@ -20,9 +20,9 @@ from vllm.v1.structured_output.request import StructuredOutputRequest
 from app.engine.grammar.backend import GrammarBackend
 from app.engine.grammar.matcher import Matcher, start_matcher
 from app.engine.vllm.arguments import OUR_KEY
+from app.engine.vllm.batching import BatchingScheduler
 from app.engine.vllm.compat import replace_grammar_backend
 from app.engine.vllm.grammar import CompactGrammarOutput, LocalBitmask, detach_grammar
-from app.engine.vllm.prefill_order import ShortPrefillsFirst
 from app.kimi.families import family_named
 from app.kimi.vocabulary import load_vocabulary
 
@@ -36,7 +36,7 @@ class _StructuredOutput(StructuredOutputRequest):
     grammar: Matcher | BaseException | None = None
 
 
-class KimiScheduler(ShortPrefillsFirst):
+class KimiScheduler(BatchingScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         config = self.vllm_config
@@ -46,17 +46,17 @@ class KimiScheduler(ShortPrefillsFirst):
         self._grammar_backend = GrammarBackend(
             vocabulary, vocabulary.stop_ids(family.format), config.model_config.get_vocab_size()
         )
-        self._masks_per_request = 1 + config.num_speculative_tokens
+        self._masks_per_request = 1 + config.num_spec_tokens_for_verification
         max_rows = config.scheduler_config.max_num_seqs * self._masks_per_request
         self._bitmask = LocalBitmask(max_rows, self._grammar_backend.mask_bytes)
         replace_grammar_backend(self, self._start_grammar, _advance_grammar)
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         threading.stack_size(THREAD_STACK_BYTES)
 
-    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         for request_id in self.failed_recving_kv_req_ids:
             _uncount_failed_load(self.requests[request_id])
-        return super().schedule(*args, **kwargs)
+        return super().schedule(throttle_prefills)
 
     def _start_grammar(self, request: Request) -> None:
         """Runs on the core's input thread. vLLM holds the request until `grammar` is set."""
@@ -89,9 +89,7 @@ class KimiScheduler(ShortPrefillsFirst):
             else:
                 masks += (matcher.draft_masks(drafts.get(request_id, ())) + padding)[:width]
             if steps := matcher.steps_to_sit_out():
-                request.next_decode_eligible_step = max(
-                    request.next_decode_eligible_step, self.current_step + 1 + steps
-                )
+                self.sit_out(request, steps)
         return CompactGrammarOutput(request_ids, masks, self._bitmask) if request_ids else None
 
 
