@@ -15,7 +15,8 @@ from app.engine.grammar.backend import GrammarBackend
 from app.engine.grammar.matcher import Matcher, start_matcher
 from app.kimi import formats
 from app.kimi.families import FAMILIES
-from app.kimi.grammar.turn import Demands
+from app.kimi.grammar.spec import GrammarSpec
+from app.kimi.grammar.turn import TurnConstraints
 from app.kimi.vocabulary import load_vocabulary
 from app.protocol.conversation import Tool
 from app.renderer.grammar_builders import BuildRequest, build_and_compile
@@ -33,19 +34,19 @@ class _Bench:
         self.stop_ids = self.vocabulary.stop_ids(FAMILY.format)
         self.backend = GrammarBackend(self.vocabulary, self.stop_ids, len(self.vocabulary.pieces))
 
-    def grammar(self, schemas: list[Schema]) -> str:
+    def grammar(self, schemas: list[Schema]) -> GrammarSpec:
         """As the Renderer's child process builds it."""
         tools = [
             Tool({"function": {"name": f"tool_{place}", "parameters": schema}}, f"tools[{place}]")
             for place, schema in enumerate(schemas)
         ]
-        demands = Demands(formats.State.REASONING, tools)
+        constraints = TurnConstraints(formats.State.REASONING, tools)
         request = BuildRequest(
-            FAMILY.name, self.vocabulary.control, demands, Limits().schema_expansion
+            FAMILY.name, self.vocabulary.control, constraints, Limits().schema_expansion
         )
-        return build_and_compile(request).spec.serialize()
+        return build_and_compile(request).spec
 
-    def matcher(self, grammar: str) -> Matcher:
+    def matcher(self, grammar: GrammarSpec) -> Matcher:
         return start_matcher(self.backend, grammar).result()
 
     def turn(self, reasoning: str, arguments: object) -> list[int]:
@@ -60,7 +61,7 @@ class _Bench:
             self.stop_ids[0],
         ]
 
-    def seconds_per_token(self, grammar: str, turn: list[int], streams: int = 1) -> float:
+    def seconds_per_token(self, grammar: GrammarSpec, turn: list[int], streams: int = 1) -> float:
         """Steps `streams` matchers through the turn side by side, as the scheduler does."""
         self.matcher(grammar)
         started = time.process_time()
@@ -114,8 +115,9 @@ def grammar_cost(vocabulary_source: str) -> dict[str, float | str]:
 
     code = Path(__file__).read_text()[:2_000]
     turn = bench.turn(_PROSE(1_500), {"path": "app/main.py", "content": code})
-    cost = bench.seconds_per_token(bench.grammar(_plain_tools(16)), turn, STREAMS)
-    results[f"16 tools, {STREAMS} streams, µs per token"] = cost * 1e6
+    for use in ("first", "next"):  # each stream's first turn compiles a copy of the grammar
+        cost = bench.seconds_per_token(bench.grammar(_plain_tools(16)), turn, STREAMS)
+        results[f"16 tools, {STREAMS} streams, {use} turn, µs per token"] = cost * 1e6
 
     for name, schema, arguments in _named_cases():
         cost = bench.seconds_per_token(bench.grammar([schema]), bench.turn("", arguments))

@@ -140,8 +140,8 @@ class Pipeline:
     def prompt(self, request, api="chat"):
         return self.rendering.prompt(*self._read(request, api))
 
-    def demands(self, request, api="chat"):
-        return self.rendering.demands(*self._read(request, api))[0]
+    def constraints(self, request, api="chat"):
+        return self.rendering.constraints(*self._read(request, api))[0]
 
     def text(self, request, api="chat"):
         return self.vocabulary.decode(self.prompt(request, api).token_ids)

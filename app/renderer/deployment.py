@@ -36,7 +36,7 @@ class Renderer:
         """A follow-up turn stays on the event loop, where it is cheapest."""
         jobs, large = self._jobs, len(submission.body) > INLINE_BYTES
         request = await asyncio.to_thread(jobs.read, submission) if large else jobs.read(submission)
-        grammar, cached = await jobs.grammars.get_async(*jobs.demands(submission, request))
+        grammar, cached = await jobs.grammars.get_async(*jobs.constraints(submission, request))
         # With a new grammar come new tools, whose part of the prompt is not cached either.
         if large or request.has_media or not cached:
             return await asyncio.to_thread(jobs.job_with, submission, request, grammar)

@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from app.kimi.families import FAMILIES
 from app.kimi.grammar.spec import LIMITS, TokenTable
-from app.kimi.grammar.turn import Demands, Grammar, build_grammar
+from app.kimi.grammar.turn import Grammar, TurnConstraints, build_grammar
 from app.protocol.errors import ApiError, invalid
 from app.transport.framing import HEADER_BYTES, frame
 
@@ -29,12 +29,12 @@ MAX_BUILDERS, MAX_IDLE_BUILDERS = 8, 2
 class BuildRequest(Struct):
     family: str
     control_ids: dict[str, int]
-    demands: Demands
+    constraints: TurnConstraints
     budget: int
 
     def build(self) -> Grammar:
         format = FAMILIES[self.family].format
-        return build_grammar(format, self.control_ids, self.demands, self.budget)
+        return build_grammar(format, self.control_ids, self.constraints, self.budget)
 
 
 class BuilderPool:
@@ -98,8 +98,8 @@ async def _stop(child: Process) -> None:
 
 
 def _too_complex(request: BuildRequest, problem: str) -> ApiError:
-    demands = request.demands
-    where = demands.answer.where if demands.answer and not demands.tools else "tools"
+    constraints = request.constraints
+    where = constraints.answer.where if constraints.answer and not constraints.tools else "tools"
     return invalid(where, f"the grammar {problem}; send fewer or simpler schemas")
 
 

@@ -1,4 +1,4 @@
-"""The grammars of requests, cached by the caller's salt and what the request demands."""
+"""The grammars of requests, cached by the caller's salt and the turn's constraints."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.json import encode
 
 from app.config.settings import Settings
-from app.kimi.grammar.turn import Demands, Grammar
+from app.kimi.grammar.turn import Grammar, TurnConstraints
 from app.kimi.vocabulary import Vocabulary
 from app.renderer.grammar_builders import BuilderPool, BuildRequest
 from app.util.cache import Cache
@@ -35,23 +35,23 @@ class Grammars:
         self._builds: dict[bytes, _Build] = {}
         self.builders = BuilderPool()
 
-    def get(self, demands: Demands, salt: str) -> str | None:
+    def get(self, constraints: TurnConstraints, salt: str) -> str | None:
         """Builds in this process, for use outside a server. None if the turn needs no grammar."""
-        if not demands.need_grammar:
+        if not constraints.need_grammar:
             return None
-        key = encode([salt, demands])
-        return self._cache.get(key) or self._store(key, self._request(demands).build())
+        key = encode([salt, constraints])
+        return self._cache.get(key) or self._store(key, self._request(constraints).build())
 
-    async def get_async(self, demands: Demands, salt: str) -> Lookup:
+    async def get_async(self, constraints: TurnConstraints, salt: str) -> Lookup:
         """As `get`, but builds in a child process. Requests for the same grammar share one build,
         which stops when the last of them is cancelled."""
-        if not demands.need_grammar:
+        if not constraints.need_grammar:
             return Lookup(None, cached=True)
-        key = encode([salt, demands])
+        key = encode([salt, constraints])
         if grammar := self._cache.get(key):
             return Lookup(grammar, cached=True)
         if key not in self._builds:
-            self._builds[key] = _Build(asyncio.create_task(self._build(key, demands)))
+            self._builds[key] = _Build(asyncio.create_task(self._build(key, constraints)))
         build = self._builds[key]
         build.waiters += 1
         try:
@@ -62,11 +62,11 @@ class Grammars:
                 del self._builds[key]
                 build.task.cancel()
 
-    async def _build(self, key: bytes, demands: Demands) -> str:
-        return self._store(key, await self.builders.build(self._request(demands)))
+    async def _build(self, key: bytes, constraints: TurnConstraints) -> str:
+        return self._store(key, await self.builders.build(self._request(constraints)))
 
-    def _request(self, demands: Demands) -> BuildRequest:
-        return BuildRequest(self._family, self._control_ids, demands, self._budget)
+    def _request(self, constraints: TurnConstraints) -> BuildRequest:
+        return BuildRequest(self._family, self._control_ids, constraints, self._budget)
 
     def _store(self, key: bytes, grammar: Grammar) -> str:
         if grammar.unenforced:

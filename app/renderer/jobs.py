@@ -11,7 +11,7 @@ from app.api.registry import APIS
 from app.api.tokens import DETOKENIZE, DetokenizeRequest
 from app.config.settings import Settings
 from app.kimi.formats import State
-from app.kimi.grammar.turn import Demands
+from app.kimi.grammar.turn import TurnConstraints
 from app.kimi.vocabulary import load_vocabulary
 from app.protocol.adaptations import Adaptation
 from app.protocol.conversation import Conversation, Json, Request, Sampling
@@ -45,16 +45,16 @@ class JobBuilder:
         return request
 
     def job(self, submission: Submission, request: Request) -> Job:
-        grammar = self.grammars.get(*self.demands(submission, request))
+        grammar = self.grammars.get(*self.constraints(submission, request))
         return self.job_with(submission, request, grammar)
 
-    def demands(self, submission: Submission, request: Request) -> tuple[Demands, str]:
+    def constraints(self, submission: Submission, request: Request) -> tuple[TurnConstraints, str]:
         """What the request's grammar must enforce, and the salt to cache it under."""
         self._check_model(request.model)
-        demands = self._demands(request.conversation)
+        constraints = self._constraints(request.conversation)
         if _outlasts_its_turn(request.sampling):
-            demands = Demands(demands.start, tools=[])
-        return demands, _salt(submission, request)
+            constraints = TurnConstraints(constraints.start, tools=[])
+        return constraints, _salt(submission, request)
 
     def job_with(self, submission: Submission, request: Request, grammar: str | None) -> Job:
         salt, sampling = _salt(submission, request), self._sampling(request)
@@ -74,12 +74,12 @@ class JobBuilder:
             image_tokens=[picture.tokens for picture in prompt.pictures],
             choices=[Choice(index, seed) for index, seed in enumerate(seeds)],
         )
-        demands = self._demands(request.conversation)
-        if demands.need_grammar and _outlasts_its_turn(sampling):
+        constraints = self._constraints(request.conversation)
+        if constraints.need_grammar and _outlasts_its_turn(sampling):
             request.adaptations.record(Adaptation.GRAMMAR_DROPPED)
         if request.replay is not None and self._settings.worker != "replay":
             raise invalid("replay", "only a server with the replay worker takes this field")
-        self._settings.adapt_generation(request, demands, generation)
+        self._settings.adapt_generation(request, constraints, generation)
         priority = submission.context.caller.priority
         if request.priority is not None:
             priority = min(priority, max(request.priority, MIN_PRIORITY))
@@ -157,13 +157,13 @@ class JobBuilder:
             return State.CONTENT
         return State.REASONING if self._family.prompt_opens_think or prefix else State.MESSAGE
 
-    def _demands(self, conversation: Conversation) -> Demands:
+    def _constraints(self, conversation: Conversation) -> TurnConstraints:
         named, choice = conversation.named_tool, conversation.tool_choice
         allowed = conversation.allowed_tools if named is None else [named]
         forbidden = choice == "none" or allowed == []
         tools = [] if forbidden else conversation.callable_tools()
         start = self._start(conversation)
-        return Demands(
+        return TurnConstraints(
             start,
             tools=[tool for tool in tools if allowed is None or tool.name in allowed],
             must_call=choice == "required",

@@ -1,18 +1,18 @@
-"""llguidance over our vocabulary: compiled grammars and masks, which all requests share.
+"""llguidance over our vocabulary: compiled grammars, and the masks that all requests share.
 
 A mask is a `bytes` with one bit for each token, as vLLM's workers read it. Equal masks are one
 object, so a batch's distinct masks are cheap to find.
 """
 
-import ctypes
 import threading
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance.numpy import fill_next_token_bitmask
 
 from app.kimi.grammar.spec import LIMITS, TokenTable
 from app.kimi.vocabulary import Vocabulary
@@ -20,9 +20,9 @@ from app.util.cache import Cache
 
 GRAMMAR_CACHE_BYTES = 512 << 20
 MASK_CACHE_BYTES = 64 << 20
-# Copies of a matcher share its lexer, which grows as masks are computed, up to a limit that would
-# fail them all. So after this much computing, new requests get a newly compiled one.
-RECOMPILE_AFTER_S = 5.0
+# A grammar's lexer grows while masks are computed, by about this much, until it reaches a limit.
+_LEXER_BYTES_PER_SECOND = 80 << 20
+WORN_OUT_AFTER_S = 0.2  # of computing masks. No further turn then gets that lexer
 
 # llguidance allows all the tokens of a slice at once, if it can show that they all fit. It tests
 # the others one by one, which takes about 2 ms for the whole vocabulary.
@@ -46,12 +46,31 @@ class Allowed(NamedTuple):
 
 @dataclass
 class Compiled:
+    lark: str
     matcher: LLMatcher
     mask_seconds: float = 0.0
 
+    @property
+    def estimated_bytes(self) -> int:
+        return 30 * len(self.lark) + (1 << 20) + int(self.mask_seconds * _LEXER_BYTES_PER_SECOND)
+
+
+@dataclass
+class _Copies:
+    """One grammar's compiled copies that no turn is using."""
+
+    idle: list[Compiled] = field(default_factory=list)
+    compiling: threading.Lock = field(default_factory=threading.Lock)
+
+    def take(self) -> Compiled | None:
+        try:
+            return self.idle.pop()
+        except IndexError:  # another thread may have been first
+            return None
+
 
 class GrammarBackend:
-    """One thread may ask for compiled grammars, and one other for masks."""
+    """Any thread may borrow a grammar, but only one may ask for masks."""
 
     def __init__(self, vocabulary: Vocabulary, stop_ids: list[int], vocab_size: int) -> None:
         size = -(-vocab_size // 32) * 32
@@ -65,32 +84,57 @@ class GrammarBackend:
         self._ordinary_mask = np.packbits(self.is_ordinary, bitorder="little")
         tokens = TokenizerWrapper(TokenTable(pieces, stop_ids[0]))
         self._tokenizer = LLTokenizer(tokens, eos_token=stop_ids, slices=_SLICES)
-        self._grammars: Cache[str, Future[Compiled]] = Cache(GRAMMAR_CACHE_BYTES)
+        self._grammars: Cache[str, _Copies] = Cache(GRAMMAR_CACHE_BYTES)
         self._masks: Cache[bytes, Allowed] = Cache(MASK_CACHE_BYTES)
         self.with_free_text = lru_cache(256)(self._with_free_text)
         self._buffer = bytearray(self.mask_bytes + 4)
-        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._buffer))
+        self._buffer_as_row = np.frombuffer(self._buffer, np.int32).reshape(1, -1)
 
-    def compiled(self, lark: str) -> Future[Compiled]:
-        """A new grammar is compiled on a thread of its own, so no request waits for another's."""
-        compiled = self._grammars.get(lark)
-        if compiled is None or (compiled.done() and _needs_recompiling(compiled)):
-            compiled = Future()
-            estimated_bytes = min(30 * len(lark) + (1 << 20), GRAMMAR_CACHE_BYTES // 4)
-            self._grammars.put(lark, compiled, estimated_bytes)
-            threading.Thread(target=self._compile, args=(lark, compiled), daemon=True).start()
-        return compiled
+    def borrow(self, lark: str) -> Future[Compiled]:
+        """A compiled grammar for one turn alone. Copies of a matcher share its lexer, so a turn
+        that drove it past a limit would end the grammar of all the others.
 
-    def _compile(self, lark: str, compiled: Future[Compiled]) -> None:
+        If none is idle, one is compiled on another thread, so no request waits for another's."""
+        borrowed: Future[Compiled] = Future()
+        copies = self._grammars.get(lark)
+        if copies is None:
+            copies = _Copies()
+            self._grammars.put(lark, copies, len(lark))
+        if compiled := copies.take():
+            borrowed.set_result(compiled)
+        else:
+            arguments = (lark, copies, borrowed)
+            threading.Thread(target=self._compile, args=arguments, daemon=True).start()
+        return borrowed
+
+    def give_back(self, compiled: Compiled) -> None:
+        """Keeps it for a later turn, which finds the lexer's states already built."""
+        if compiled.mask_seconds > WORN_OUT_AFTER_S:
+            return
+        copies = self._grammars.get(compiled.lark) or _Copies()
+        size = sum(idle.estimated_bytes for idle in (compiled, *copies.idle))
+        if size <= GRAMMAR_CACHE_BYTES // 4 or not copies.idle:
+            copies.idle.append(compiled)
+            self._grammars.put(compiled.lark, copies, min(size, GRAMMAR_CACHE_BYTES // 4))
+
+    def _compile(self, lark: str, copies: _Copies, borrowed: Future[Compiled]) -> None:
+        try:
+            with copies.compiling:  # so that a burst with one grammar takes only one core
+                compiled = copies.take() or Compiled(lark, self._new_matcher(lark))
+        except BaseException as error:  # a panic in Rust is not an Exception
+            borrowed.set_exception(ValueError(f"the grammar did not compile: {error!r}"))
+        else:
+            borrowed.set_result(compiled)
+
+    def _new_matcher(self, lark: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=LIMITS)  # releases the GIL
         if matcher.is_error():
-            compiled.set_exception(ValueError("llguidance could not compile the grammar"))
-        else:
-            compiled.set_result(Compiled(matcher))
+            raise ValueError("llguidance refused it")
+        return matcher
 
     def allowed(self, matcher: LLMatcher, previous: Allowed | None) -> Allowed:
         # `compute_bitmask` would take ten times as long, to copy its result byte by byte.
-        matcher.unsafe_compute_mask_ptr(self._address, len(self._buffer))
+        fill_next_token_bitmask(matcher, self._buffer_as_row)
         if previous is not None and previous.source == self._buffer:
             return previous
         source = bytes(self._buffer)
@@ -103,7 +147,3 @@ class GrammarBackend:
 
     def _with_free_text(self, mask: bytes) -> bytes:
         return (np.frombuffer(mask, np.uint8) | self._ordinary_mask).tobytes()
-
-
-def _needs_recompiling(future: Future[Compiled]) -> bool:
-    return future.exception() is not None or future.result().mask_seconds > RECOMPILE_AFTER_S

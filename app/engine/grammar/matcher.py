@@ -2,11 +2,12 @@
 
 import logging
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from itertools import takewhile
-from time import perf_counter
+from time import thread_time
 
 from llguidance import LLMatcher
 
@@ -15,25 +16,24 @@ from app.kimi.grammar.spec import GrammarSpec
 
 logger = logging.getLogger("vllm.kimi_serve")  # under vLLM's logger, which has the handlers
 
-# What one request's masks may add to each step of the whole batch, on average and in a burst.
+# The CPU time that one request's masks may add to each step, on average and in a burst.
 MASK_SECONDS_PER_STEP, MASK_SECONDS_BURST = 0.0005, 0.05
-MAX_STEPS_OUT = 50  # so that a pause of the whole process does not stall a stream
+MAX_STEPS_OUT = 50  # so that one very slow mask does not stall its stream
 
 
 def start_matcher(
-    backend: GrammarBackend, grammar: str, generated: Sequence[int] = ()
+    backend: GrammarBackend, spec: GrammarSpec, generated: Sequence[int] = ()
 ) -> "Future[Matcher]":
-    """A matcher that stands after `generated`. It is ready at once if the grammar is cached."""
-    spec = GrammarSpec.parse(grammar)
+    """A matcher that stands after `generated`. It is ready at once if a compiled copy is idle."""
     matcher: Future[Matcher] = Future()
 
     def finish(compiled: Future[Compiled]) -> None:
         try:
             matcher.set_result(Matcher(backend, compiled.result(), spec.thinking_budget, generated))
-        except ValueError as error:
-            matcher.set_exception(error)
+        except BaseException as error:  # or the request would wait for ever
+            matcher.set_exception(ValueError(str(error)))
 
-    backend.compiled(spec.lark).add_done_callback(finish)
+    backend.borrow(spec.lark).add_done_callback(finish)
     return matcher
 
 
@@ -48,6 +48,7 @@ class Matcher:
         generated: Sequence[int],
     ) -> None:
         self._backend, self._compiled = backend, compiled
+        weakref.finalize(self, backend.give_back, compiled).atexit = False
         self._parser = compiled.matcher.deep_copy()
         self._parsed: list[int] = []  # the tokens that the parser has consumed
         self._escape_parser: LLMatcher | None = None
@@ -160,9 +161,9 @@ class Matcher:
         backend = self._backend
         if self._ended or self._failed:
             return backend.everything
-        started, previous = perf_counter(), self._allowed
+        started, previous = thread_time(), self._allowed
         self._allowed = allowed = backend.allowed(parser, previous)
-        elapsed = perf_counter() - started
+        elapsed = thread_time() - started
         self._credit_seconds -= elapsed
         self._compiled.mask_seconds += elapsed
         if allowed is not previous and self._check_for_failure(parser):

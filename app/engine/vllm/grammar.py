@@ -1,28 +1,34 @@
 """How a request's grammar gets to the engine core, and its masks to the workers."""
 
-import json
 import operator
 from functools import cached_property
 
+import msgspec
 import numpy as np
 import numpy.typing as npt
-from vllm.sampling_params import StructuredOutputsParams
+from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.core.sched.output import GrammarOutput
-from vllm.v1.engine import EngineCoreRequest
+
+from app.kimi.grammar.spec import GrammarSpec
 
 
-def attach_grammar(request: EngineCoreRequest, grammar: str, generated: list[int]) -> None:
-    """Call this after vLLM has validated the request, or it would parse the grammar each time.
-    The matcher starts after `generated`, the tokens that a lost Engine had produced."""
-    text = f"{json.dumps(generated)}\n{grammar}"
-    request.sampling_params.structured_outputs = StructuredOutputsParams(grammar=text)
+class TurnGrammar(msgspec.Struct):
+    """It travels as JSON, in the field where vLLM expects a grammar's text."""
+
+    spec: GrammarSpec
+    generated: list[int]  # the matcher starts after these, which an earlier attempt produced
 
 
-def detach_grammar(parameters: StructuredOutputsParams) -> tuple[str, list[int]]:
+def attach_grammar(parameters: SamplingParams, grammar: TurnGrammar) -> None:
+    """Call this after vLLM has validated the request, or it would parse the grammar each time."""
+    text = msgspec.json.encode(grammar).decode()
+    parameters.structured_outputs = StructuredOutputsParams(grammar=text)
+
+
+def detach_grammar(parameters: StructuredOutputsParams) -> TurnGrammar:
     """Takes out what `attach_grammar` put in, or vLLM would send it on to every worker."""
-    generated, _, grammar = parameters.grammar.partition("\n")
-    parameters.grammar = ""
-    return grammar, json.loads(generated)
+    text, parameters.grammar = parameters.grammar or "", ""
+    return msgspec.json.decode(text, type=TurnGrammar)
 
 
 class LocalBitmask:

@@ -66,7 +66,8 @@ class KimiScheduler(BatchingScheduler):
         def set_grammar(matcher: Future[Matcher]) -> None:
             structured.grammar = matcher.exception() or matcher.result()
 
-        matcher = start_matcher(self._grammar_backend, *detach_grammar(structured.params))
+        grammar = detach_grammar(structured.params)
+        matcher = start_matcher(self._grammar_backend, grammar.spec, grammar.generated)
         if not matcher.done():  # the Engine reports the time between two QUEUED as the grammar's
             matcher.add_done_callback(lambda _: request.record_event(EngineCoreEventType.QUEUED))
         matcher.add_done_callback(set_grammar)

@@ -25,9 +25,11 @@ class MemberSyntax:
     empty_end: Symbols  # of an object with no members
 
 
-def enforced_count(count: int | None, keyword: str, unenforced: set[str]) -> int | None:
-    if count is not None and count > MAX_COUNT:
-        unenforced.add(f"{keyword} over {MAX_COUNT}")
+def enforced_count(
+    count: int | None, keyword: str, unenforced: set[str], largest: int = MAX_COUNT
+) -> int | None:
+    if count is not None and count > largest:
+        unenforced.add(f"{keyword} over {largest}")
         return None
     return count
 

@@ -44,8 +44,8 @@ class TokenTable:
 
 
 class GrammarSpec(NamedTuple):
-    """The content of `Generation.grammar`. Requests that differ only in their thinking budget
-    share one compiled grammar."""
+    """The content of `Generation.grammar`. The matcher counts the thinking budget, so the same
+    compiled grammar serves any."""
 
     lark: str
     thinking_budget: int | None

@@ -17,8 +17,8 @@ from app.schema.normalize import Schema, SchemaTooLarge
 _ANY_OBJECT: Json = {"type": "object"}
 
 
-class Demands(Struct):
-    """What a request asks of the turn."""
+class TurnConstraints(Struct):
+    """What a request requires or forbids in the model's turn."""
 
     start: State
     tools: list[Tool]  # those that may be called
@@ -51,34 +51,38 @@ class _Progress(Enum):
 
 
 def build_grammar(
-    format: Format, control_ids: Mapping[str, int], demands: Demands, budget: int
+    format: Format, control_ids: Mapping[str, int], constraints: TurnConstraints, budget: int
 ) -> Grammar:
     """`budget` is `limits.schema_expansion`."""
-    return _Turn(format, control_ids, demands, budget).grammar()
+    return _Turn(format, control_ids, constraints, budget).grammar()
 
 
 class _Turn:
     def __init__(
-        self, format: Format, control_ids: Mapping[str, int], demands: Demands, budget: int
+        self,
+        format: Format,
+        control_ids: Mapping[str, int],
+        constraints: TurnConstraints,
+        budget: int,
     ) -> None:
-        self._format, self._demands = format, demands
+        self._format, self._constraints = format, constraints
         self._budget = budget
         self._request_budget = 4 * budget  # for all of the request's schemas together
         self._rules = Rules()
         self._syntax = Syntax(self._rules, format, control_ids)
         self._unenforced: list[str] = []
-        self._calls = [self._call(tool) for tool in demands.tools]
-        self._answer = demands.answer and self._json_answer(demands.answer)
+        self._calls = [self._call(tool) for tool in constraints.tools]
+        self._answer = constraints.answer and self._json_answer(constraints.answer)
 
     def grammar(self) -> Grammar:
-        root = self._state(self._demands.start, _Progress.FRESH)
+        root = self._state(self._constraints.start, _Progress.FRESH)
         self._rules.build_pending(root, lambda _: None)
-        spec = GrammarSpec(self._rules.lark(root), self._demands.thinking_budget)
+        spec = GrammarSpec(self._rules.lark(root), self._constraints.thinking_budget)
         return Grammar(spec, self._unenforced)
 
     def _call(self, tool: Tool) -> Ref:
-        demands = self._demands
-        schema = tool.parameters if demands.enforce_schemas else _ANY_OBJECT
+        constraints = self._constraints
+        schema = tool.parameters if constraints.enforce_schemas else _ANY_OBJECT
 
         def rule(root: Schema) -> tuple[Ref, Values]:
             values = Values(self._rules, root)
@@ -86,7 +90,7 @@ class _Turn:
 
         subject = f"the schema of the tool {tool.name[:128]!r}"
         return self._compile(
-            schema, rule, tool.where, subject, strict=tool.strict, forced=demands.must_call
+            schema, rule, tool.where, subject, strict=tool.strict, forced=constraints.must_call
         )
 
     def _json_answer(self, answer: AnswerFormat) -> Ref:
@@ -141,25 +145,27 @@ class _Turn:
             for body, after in self._bodies(state, progress):
                 yield [*body, self._exits(state, after)]
             if state is State.MESSAGE and not self._format.brackets:  # the model skips <think>
-                padding = [] if self._answer or self._demands.must_call else self._syntax.padding
+                padding = (
+                    [] if self._answer or self._constraints.must_call else self._syntax.padding
+                )
                 yield [*padding, self._state(State.CONTENT, progress)]
 
         return self._rules.rule((state, progress), build)
 
     def _bodies(self, state: State, progress: _Progress) -> Iterator[tuple[Symbols, _Progress]]:
-        demands, padding = self._demands, self._syntax.padding
+        constraints, padding = self._constraints, self._syntax.padding
         text = [f"{TEXT}?"]
         if state is State.REASONING:
             yield [f"{REASONING}?"], progress
         elif state is not State.CONTENT:
             yield padding, progress
         elif progress is _Progress.CALLED:
-            yield text if demands.parallel and not self._answer else padding, progress
+            yield text if constraints.parallel and not self._answer else padding, progress
         elif self._answer:
             yield padding, _Progress.UNANSWERED
-            if not demands.must_call:
+            if not constraints.must_call:
                 yield [self._answer], _Progress.ANSWERED
-        elif demands.must_call and state in self._format.may_stop:
+        elif constraints.must_call and state in self._format.may_stop:
             # A model that wants to answer ends its text by ending the turn. That is forbidden
             # here, so it would write on without end: allow it no text.
             yield padding, _Progress.UNANSWERED
@@ -168,18 +174,18 @@ class _Turn:
 
     def _exits(self, state: State, progress: _Progress) -> Ref:
         def build() -> Iterator[Symbols]:
-            capped = state is State.REASONING and self._demands.thinking_budget is not None
+            capped = state is State.REASONING and self._constraints.thinking_budget is not None
             if state in self._format.may_stop and self._may_end(progress) and not capped:
                 yield []
             for marker, target in self._format.regular.get(state, {}).items():
                 if target in CALL_STATES:
-                    if progress is _Progress.OPENED or self._demands.parallel:
+                    if progress is _Progress.OPENED or self._constraints.parallel:
                         call = self._syntax.any_call(self._calls)
                         yield [*call, self._state(state, _Progress.CALLED)]
                 elif self._may_move(state, target, progress):
                     after = _Progress.OPENED if target is State.TOOLS else progress
                     yield [*self._syntax.marker(marker), self._state(target, after)]
-            if state is State.REASONING and not (self._answer or self._demands.must_call):
+            if state is State.REASONING and not (self._answer or self._constraints.must_call):
                 # K3 may write its answer as reasoning. Forbidding that would double the answer.
                 for marker, target in self._format.edges[state].items():
                     if marker in self._format.answer_ends and target is State.MESSAGE:
@@ -192,7 +198,7 @@ class _Turn:
 
     def _may_move(self, source: State, target: State, progress: _Progress) -> bool:
         if target is State.TOOLS and progress is _Progress.CALLED:
-            return self._demands.parallel and source is State.CONTENT
+            return self._constraints.parallel and source is State.CONTENT
         if target is State.CONTENT and source is State.MESSAGE:
             return progress is _Progress.FRESH
         return progress is not _Progress.OPENED
@@ -200,4 +206,6 @@ class _Turn:
     def _may_end(self, progress: _Progress) -> bool:
         if progress is _Progress.CALLED:
             return True
-        return not self._demands.must_call and (not self._answer or progress is _Progress.ANSWERED)
+        return not self._constraints.must_call and (
+            not self._answer or progress is _Progress.ANSWERED
+        )

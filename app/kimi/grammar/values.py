@@ -12,7 +12,8 @@ from app.schema.normalize import ANYTHING, Branch, Node, Schema
 from app.schema.validate import fits
 
 MAX_WHITESPACE = 40  # characters in one place, so that no model is trapped in it
-_MAX_LENGTH = 2**30  # llguidance counts in 32 bits
+# Each character under a `maxLength` adds states to llguidance's lexer, which fails at about 80,000.
+MAX_LENGTH = 20_000
 _PATTERN_COST = 10  # of `schema_expansion`
 
 
@@ -106,7 +107,7 @@ class Values:
 
     def _characters(self, branch: Branch, spelling: Spelling) -> str:
         min_length = enforced_count(branch.min_size, "minLength", self.unenforced) or 0
-        max_length = None if branch.max_size is None else min(branch.max_size, _MAX_LENGTH)
+        max_length = enforced_count(branch.max_size, "maxLength", self.unenforced, MAX_LENGTH)
         if max_length is not None and max_length < min_length:
             raise NoMatch
         if len(branch.patterns) > 1:

@@ -7,7 +7,7 @@ from typing import Any
 
 from app.kimi.family import Family
 from app.kimi.formats import State
-from app.kimi.grammar.turn import Demands
+from app.kimi.grammar.turn import TurnConstraints
 from app.kimi.vocabulary import Vocabulary
 from app.protocol.conversation import Conversation, Json
 from app.schema.normalize import Branch, Schema, SchemaTooLarge
@@ -26,22 +26,30 @@ _WORDS = ("src/app.py", "tests", "main", "retry the request", "config", "README.
 
 
 def improvise(
-    family: Family, vocabulary: Vocabulary, conversation: Conversation, demands: Demands, seed: int
+    family: Family,
+    vocabulary: Vocabulary,
+    conversation: Conversation,
+    constraints: TurnConstraints,
+    seed: int,
 ) -> bytes:
     rng = Random(seed)
     after_result = conversation.messages[-1:] and conversation.messages[-1].role == "tool"
-    calling = demands.tools and (demands.must_call or not after_result or rng.random() < 0.6)
+    calling = constraints.tools and (
+        constraints.must_call or not after_result or rng.random() < 0.6
+    )
     calls, text = [], ""
-    if calling and (demands.must_call or not demands.answer):
-        chosen = rng.choices(demands.tools, k=rng.choice((1, 1, 2, 3)) if demands.parallel else 1)
+    if calling and (constraints.must_call or not constraints.answer):
+        chosen = rng.choices(
+            constraints.tools, k=rng.choice((1, 1, 2, 3)) if constraints.parallel else 1
+        )
         calls = [(tool.name, _example(tool.parameters, rng, "object")) for tool in chosen]
-    elif demands.answer:
-        text = _example(demands.answer.schema or {}, rng, "object")
+    elif constraints.answer:
+        text = _example(constraints.answer.schema or {}, rng, "object")
     else:
         text = _prose(rng)
 
-    turn = TurnWriter(family, vocabulary, demands.start)
-    if demands.start is not State.CONTENT:
+    turn = TurnWriter(family, vocabulary, constraints.start)
+    if constraints.start is not State.CONTENT:
         turn.reasoning(_prose(rng))
     turn.content(text)
     turn.calls(calls, sum(len(message.calls) for message in conversation.messages))

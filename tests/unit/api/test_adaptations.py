@@ -271,10 +271,10 @@ def test_allowed_tools_narrows_the_grammar_and_leaves_the_prompt(api, choice):
         return request | {"tool_choice": {"type": "allowed_tools"} | choice(mode, names)}
 
     for mode in ("auto", "required"):
-        demands = kimi.demands(allowing(mode, "erase"), api)
-        assert [tool.name for tool in demands.tools] == ["erase"] and demands.need_grammar
-        assert demands.must_call == (mode == "required")
+        constraints = kimi.constraints(allowing(mode, "erase"), api)
+        assert [tool.name for tool in constraints.tools] == ["erase"] and constraints.need_grammar
+        assert constraints.must_call == (mode == "required")
     assert kimi.text(allowing("auto", "erase"), api) == kimi.text(request, api)
-    assert kimi.demands(allowing("auto"), api).forbids_calls
+    assert kimi.constraints(allowing("auto"), api).forbids_calls
     assert "'missing'" in refusal(kimi, allowing("auto", "missing"), api)
     assert "required" in refusal(kimi, allowing("required"), api)

@@ -56,7 +56,7 @@ def test_a_namespaces_member_comes_back_under_its_plain_name(family, name, group
     assert (output[1].get("namespace"), output[1]["name"]) == (group, "find" if group else name)
     assert_round_trip(kimi, request, output, name, '{"id": 1}')
     choice = {"type": "function", "name": output[1]["name"], "namespace": group}
-    forced = kimi.demands(request | {"tool_choice": choice}, "responses")
+    forced = kimi.constraints(request | {"tool_choice": choice}, "responses")
     assert [tool.name for tool in forced.tools] == [name]
 
 
@@ -143,7 +143,7 @@ def test_tools_that_open_the_input_are_declared_at_the_top():
 def test_a_tool_that_is_loaded_again_with_another_schema_replaces_the_first():
     changed = FIND | {"description": "Newer"}
     request = {"input": [*HELLO, {"type": "additional_tools", "tools": [changed]}], "tools": [FIND]}
-    (tool,) = pipeline("k3").demands(request, "responses").tools
+    (tool,) = pipeline("k3").constraints(request, "responses").tools
     assert tool.declaration["function"]["description"] == "Newer"
     assert pipeline("k3").job(request, "responses").adaptations == ["tool_redeclared"]
 

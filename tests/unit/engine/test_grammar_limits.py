@@ -1,126 +1,94 @@
 """One request's grammar cannot hold up the others, and llguidance's limits end no stream."""
 
-import asyncio
 import itertools
+import threading
+import time
 
-import psutil
 import pytest
 from llguidance import LLParserLimits
 
 from app.engine.grammar import backend as grammar_backend
 from app.engine.grammar import matcher as matcher_module
-from app.kimi.formats import State
-from app.kimi.grammar.turn import Demands
-from app.protocol.conversation import Tool
-from app.protocol.errors import ApiError
-from app.renderer.grammar_builders import BuilderPool
-from app.renderer.grammars import Grammars
-from tests.support import WEATHER, pipeline, tool, tool_with
-from tests.unit.engine.matching import backend, in_mask, matcher
-from tests.unit.kimi.test_grammar import BOMB
+from tests.support import WEATHER, pipeline, tool
+from tests.unit.engine.matching import allows, backend, in_mask, matcher
 
 PLAIN = [WEATHER]
-SLOW = [tool(f"f{i}", {"a": BOMB}) for i in range(4)]
 
 
-def demands(tools, **fields):
-    return Demands(State.REASONING, [Tool(t, f"tools[{i}]") for i, t in enumerate(tools)], **fields)
+def string_tool(max_length):
+    return {"tools": [tool("f", {"a": {"type": "string", "maxLength": max_length}})]}
 
 
-def with_grammars(scenario, **pool_options):
-    async def run():
-        kimi = pipeline("k2.5")
-        grammars = Grammars(kimi.settings, kimi.vocabulary, 8 << 20)
-        grammars.builders = BuilderPool(**pool_options)
-        try:
-            async with asyncio.timeout(120):
-                await scenario(grammars)
-        finally:
-            await grammars.builders.close()
-
-    asyncio.run(run())
+def call_with(words):
+    return pipeline("k2.5").turn_ids("f", '{"a": "' + "word " * words + '"}')
 
 
-def builders():
-    children = psutil.Process().children()
-    return [
-        c for c in children if c.status() != "zombie" and "grammar_builders" in str(c.cmdline())
-    ]
+def keeps_its_grammar(grammar, ids):
+    masks = []
+    for token in ids:
+        masks.append(grammar.mask())
+        assert in_mask(masks[-1], token) and grammar.accept_tokens("", [token])
+    return backend("k2.5").everything not in masks
 
 
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.01)
+def test_past_a_limit_of_llguidance_the_turn_goes_on_and_no_other_loses_its_grammar(monkeypatch):
+    monkeypatch.setattr(grammar_backend, "LIMITS", LLParserLimits(max_lexer_states=2_000))
+    request, short = string_tool(3_001), call_with(3)
+    assert keeps_its_grammar(matcher("k2.5", request), short)
+    failing, neighbour = matcher("k2.5", request), matcher("k2.5", request)
+    assert not keeps_its_grammar(failing, call_with(600))
+    assert keeps_its_grammar(neighbour, call_with(5))
+    del failing
+    assert keeps_its_grammar(matcher("k2.5", request), short)
 
 
-def test_a_child_process_builds_the_same_grammar_and_reports_the_same_refusal():
-    async def scenario(grammars):
-        expected = grammars.get(demands(PLAIN), "b")
-        assert await grammars.get_async(demands(PLAIN), "a") == (expected, False)
-        assert await grammars.get_async(demands(PLAIN), "a") == (expected, True)
-        impossible = [tool("odd", {"a": False}, ["a"])]
-        with pytest.raises(ApiError, match=r"tools\[0\].*'odd'"):
-            await grammars.get_async(demands(impossible, must_call=True), "")
-
-    with_grammars(scenario)
+def test_a_long_string_under_a_large_max_length_keeps_its_grammar():
+    assert allows("k2.5", string_tool(1_000_000), call_with(30_000))
 
 
-def test_a_build_is_shared_and_stops_when_its_last_request_goes_away():
-    async def scenario(grammars):
-        first, second = (asyncio.create_task(grammars.get_async(demands(SLOW), "")) for _ in "12")
-        await until(builders)
-        [builder] = builders()
-        builder.suspend()  # a build that would never end
-
-        assert "city" in (await grammars.get_async(demands(PLAIN), "")).grammar
-        first.cancel()
-        await asyncio.wait([first])
-        assert builder.is_running() and not second.done()
-        second.cancel()
-        await until(lambda: not builder.is_running())
-
-    with_grammars(scenario)
-
-
-def test_a_build_has_a_time_limit():
-    async def scenario(grammars):
-        with pytest.raises(ApiError, match=r"over 0\.2 s of CPU time") as refusal:
-            await grammars.get_async(demands(SLOW), "")
-        assert refusal.value.status == 400
-        assert "city" in (await grammars.get_async(demands(PLAIN), "")).grammar
-
-    with_grammars(scenario, cpu_seconds=0.2)
+@pytest.mark.parametrize(("seconds_per_mask", "compilations"), [(1e-6, 1), (0.1, 3)])
+def test_a_compiled_grammar_serves_later_turns_until_its_lexer_has_grown(
+    monkeypatch, seconds_per_mask, compilations
+):
+    clock, compiled, real = itertools.count(step=seconds_per_mask), [], grammar_backend.LLMatcher
+    monkeypatch.setattr(matcher_module, "thread_time", lambda: next(clock))
+    monkeypatch.setattr(
+        grammar_backend, "LLMatcher", lambda *args, **kw: compiled.append(1) or real(*args, **kw)
+    )
+    for _ in range(3):
+        assert keeps_its_grammar(matcher("k2.5", string_tool(100 + compilations)), call_with(3))
+        for thread in set(threading.enumerate()) - {threading.current_thread()}:
+            if "_compile" in thread.name:  # it holds the matcher until it ends
+                thread.join()
+    assert len(compiled) == compilations
 
 
-def test_a_grammar_that_would_overflow_the_cores_stack_is_refused():
-    links = {str(i): {"type": "array", "items": {"$ref": f"#/d/{i + 1}"}} for i in range(5_000)}
-    deep = tool_with({"properties": {"a": {"$ref": "#/d/0"}}, "d": links})
+@pytest.mark.parametrize(
+    ("module", "name"), [(grammar_backend, "LLMatcher"), (matcher_module, "Matcher")]
+)
+def test_an_unexpected_error_fails_that_request_alone(monkeypatch, module, name):
+    def panic(*_, **__):
+        raise SystemExit("as from Rust, this is no Exception")
 
-    async def scenario(grammars):
-        with pytest.raises(ApiError, match="nested too deeply"):
-            await grammars.get_async(demands([deep]), "")
+    request = string_tool(len(name))
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="from Rust"):
+        patch.setattr(module, name, panic)
+        matcher("k2.5", request)
+    assert allows("k2.5", request, call_with(1))
 
-    with_grammars(scenario)
 
-
-def test_past_a_limit_of_llguidance_the_turn_goes_on(monkeypatch):
-    request = {"tools": [tool("f", {"a": {"type": "string", "maxLength": 3_001}})]}
-    ids = pipeline("k2.5").turn_ids("f", '{"a": "' + "word " * 600 + '"}')
-    with monkeypatch.context() as patch:
-        patch.setattr(grammar_backend, "LIMITS", LLParserLimits(max_lexer_states=2_000))
-        failing = matcher("k2.5", request)
-    for gives_up in (True, False):
-        grammar, masks = failing if gives_up else matcher("k2.5", request), []
-        for token in ids:
-            masks.append(grammar.mask())
-            assert in_mask(masks[-1], token) and grammar.accept_tokens("", [token])
-        assert (backend("k2.5").everything in masks) == gives_up
+def test_a_request_is_not_charged_for_the_time_in_which_its_thread_waits(monkeypatch):
+    grammar, allowed = matcher("k2.5", {"tools": PLAIN}), backend("k2.5").allowed
+    wait_s = 2 * matcher_module.MASK_SECONDS_BURST
+    monkeypatch.setattr(backend("k2.5"), "allowed", lambda *a: time.sleep(wait_s) or allowed(*a))
+    grammar.mask()
+    assert grammar.steps_to_sit_out() == 0
 
 
 @pytest.mark.parametrize(("seconds_per_mask", "steps_per_token"), [(0.0004, 1), (0.002, 4)])
 def test_a_request_with_slow_masks_sits_out_steps(monkeypatch, seconds_per_mask, steps_per_token):
     clock = itertools.count(step=seconds_per_mask)
-    monkeypatch.setattr(matcher_module, "perf_counter", lambda: next(clock))
+    monkeypatch.setattr(matcher_module, "thread_time", lambda: next(clock))
     ids = pipeline("k2.5").turn_ids("get_weather", '{"city": "' + "word " * 300 + '"}')
     grammar, steps = matcher("k2.5", {"tools": PLAIN}), []
     for token in ids:

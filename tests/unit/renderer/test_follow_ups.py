@@ -88,7 +88,10 @@ def test_a_deferred_tool_is_declared_where_it_is_referenced(family, sent_from_th
         == kimi.text(second, "messages").count("path")
         > 0
     )
-    assert [t.name for t in kimi.demands(third, "messages").tools] == ["get_weather", "write_file"]
+    assert [t.name for t in kimi.constraints(third, "messages").tools] == [
+        "get_weather",
+        "write_file",
+    ]
 
 
 def test_a_deferred_tool_that_nothing_can_load_is_declared_at_the_top():
@@ -114,7 +117,10 @@ def test_a_deferred_tool_that_nothing_can_load_is_declared_at_the_top():
 def test_a_tool_loaded_later_keeps_the_prefix(family, api, loading):
     kimi, later = pipeline(family), request_in(api, *HELLO, *exchange(api, "a", "Rain"), *loading)
     assert_follows(kimi, api, request_in(api, *HELLO), later)
-    assert [tool.name for tool in kimi.demands(later, api).tools] == ["get_weather", "write_file"]
+    assert [tool.name for tool in kimi.constraints(later, api).tools] == [
+        "get_weather",
+        "write_file",
+    ]
     assert kimi.text(later, api).index("Rain") < kimi.text(later, api).index("path")
 
 
