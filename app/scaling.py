@@ -9,14 +9,14 @@ TARGET = 0.8  # of the cache and of the batch: a new replica is ten minutes away
 
 
 def pressure(
-    running: int, waiting: int, max_running: int, cache_usage: float, conversation_demand: float
+    running: int, waiting: int, max_running: int, cache_usage: float, session_demand: float
 ) -> float:
-    """One replica's load, in replicas. `conversation_demand` is the share of its cache that the
-    live and the waiting conversations need, whether or not they have a request running."""
+    """One replica's load, in replicas. `session_demand` is the share of its cache that the
+    live and the waiting sessions need, whether or not they have a request running."""
     by_batch = (running + waiting) / max_running / TARGET
     # Requests wait when the cache or the batch is full, and each needs what a running one does.
     by_cache = cache_usage * (1 + waiting / max(running, 1)) / TARGET
-    return max(by_batch, by_cache, conversation_demand / TARGET)
+    return max(by_batch, by_cache, session_demand / TARGET)
 
 
 def engine_replicas(context: AutoscalingContext) -> tuple[int, dict[str, object]]:

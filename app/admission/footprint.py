@@ -1,57 +1,63 @@
 """How much KV cache prompts take, counting a shared prefix once."""
 
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
 from zlib import crc32
 
 from app.protocol.messages import Generation
 
 _BYTES_PER_ID = 4
+MAX_CHUNK_TOKENS = 1_024
+_IMAGE_SAMPLE_BYTES = 4_096
+
+# The tokens of each whole chunk and image of a prompt, by a hash that covers all before it.
+Footprint = dict[int, int]
 
 
-@dataclass
-class Footprint:
-    chunks: list[int]  # a hash for each whole chunk of the prompt, which covers all before it too
-    private_tokens: int  # the rest of the prompt, its images and the output
+def chunk_tokens(cache_tokens: int) -> int:
+    return max(16, min(MAX_CHUNK_TOKENS, cache_tokens // 512))
 
-    @classmethod
-    def of(cls, generation: Generation, chunk_tokens: int) -> "Footprint":
-        ids, size = memoryview(generation.prompt), chunk_tokens * _BYTES_PER_ID
-        chunks, digest = [], crc32(generation.salt.encode())
-        for end in range(size, len(ids) + 1, size):
-            digest = crc32(ids[end - size : end], digest)
-            chunks.append(digest)
-        return cls(chunks, generation.prompt_tokens - len(chunks) * chunk_tokens)
+
+def footprint_of(generation: Generation, chunk_tokens: int) -> Footprint:
+    ids, size = memoryview(generation.prompt), chunk_tokens * _BYTES_PER_ID
+    footprint, salt = {}, crc32(generation.salt.encode())
+    digest = salt
+    for end in range(size, len(ids) + 1, size):
+        digest = crc32(ids[end - size : end], digest)
+        footprint[digest] = chunk_tokens
+    # An image's size and last bytes tell it apart well enough, and cost little to hash.
+    digest = next(iter(footprint), salt)
+    for image, tokens in zip(generation.images, generation.image_tokens, strict=True):
+        digest = crc32(image[-_IMAGE_SAMPLE_BYTES:], (digest + len(image)) % 2**32)
+        footprint[digest] = tokens - 1  # its one pad is among the ids
+    return footprint
+
+
+def union(footprints: Iterable[Footprint]) -> Footprint:
+    whole: Footprint = {}
+    for footprint in footprints:
+        whole |= footprint
+    return whole
 
 
 class FootprintSet:
-    def __init__(self, chunk_tokens: int) -> None:
-        self._chunk_tokens = chunk_tokens
-        self._holders: Counter[int] = Counter()
-        self._private_tokens = 0
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._holders: dict[int, int] = {}
 
-    @property
-    def tokens(self) -> int:
-        return len(self._holders) * self._chunk_tokens + self._private_tokens
+    def held_tokens(self, footprint: Footprint) -> int:
+        return sum(tokens for part, tokens in footprint.items() if part in self._holders)
 
-    def size(self, footprint: Footprint) -> int:
-        return len(footprint.chunks) * self._chunk_tokens + footprint.private_tokens
+    def shared(self, footprint: Footprint) -> Footprint:
+        """The parts of a member that another member has too."""
+        return {part: tokens for part, tokens in footprint.items() if self._holders[part] > 1}
 
-    def missing(self, footprint: Footprint) -> int:
-        """How many tokens the set would grow by."""
-        shared = 0
-        for chunk in footprint.chunks:
-            if chunk not in self._holders:
-                break
-            shared += self._chunk_tokens
-        return self.size(footprint) - shared
-
-    def add(self, footprint: Footprint) -> None:
-        self._holders.update(footprint.chunks)
-        self._private_tokens += footprint.private_tokens
-
-    def remove(self, footprint: Footprint) -> None:
-        for chunk in footprint.chunks:
-            if (holders := self._holders.pop(chunk)) > 1:
-                self._holders[chunk] = holders - 1
-        self._private_tokens -= footprint.private_tokens
+    def replace(self, old: Footprint, new: Footprint) -> None:
+        holders = self._holders
+        for part in new.keys() - old.keys():
+            holders[part] = holders.get(part, 0) + 1
+            self.tokens += new[part] * (holders[part] == 1)
+        for part in old.keys() - new.keys():
+            if (count := holders.pop(part)) > 1:
+                holders[part] = count - 1
+            else:
+                self.tokens -= old[part]

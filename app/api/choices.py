@@ -7,7 +7,6 @@ from msgspec.json import encode
 
 from app.api.writer import ReplyWriter
 from app.protocol.conversation import Json
-from app.protocol.errors import ApiError
 from app.protocol.events import Finish, Logprob, Usage
 from app.protocol.reply_spec import ReplySpec
 
@@ -42,10 +41,6 @@ class ChoicesWriter(ReplyWriter):
         if not self.spec.options["include_usage"]:
             return done
         return _data(self._head | {"choices": [], "usage": self._usage()}) + done
-
-    @classmethod
-    def error_event(cls, error: ApiError, last_sent: bytes) -> bytes:
-        return _data(cls.error_body(error))
 
     def _chunk(self, choice: int, fields: Json) -> bytes:
         if not self.spec.stream:

@@ -49,14 +49,6 @@ class ReplyWriter(ABC):
         fields = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
         return {"error": fields | retry_hint(error)}
 
-    @classmethod
-    @abstractmethod
-    def error_event(cls, error: ApiError, last_sent: bytes) -> bytes:
-        """Ends a stream in a way that makes the API's own client raise.
-
-        The Ingress calls it, and has no writer: `last_sent` is the stream's last whole events.
-        """
-
 
 def retry_hint(error: ApiError) -> Json:
     """The seconds of `Retry-After`, for a stream whose headers have already been sent."""

@@ -1,5 +1,6 @@
 """The two deployments that run vLLM: the Engine, and the Prefill that it may call."""
 
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from app.cluster.ray_compat import ServeDeployment, node_address
@@ -16,7 +17,7 @@ class Engine(VllmReplica, EngineService):
         if prefill:
             remote = RemotePrefill(settings, client, ServeDeployment(prefill))
             await remote.listen(node_address())
-        super().__init__(settings, client, remote)
+        super().__init__(settings, client, serve.get_replica_context().replica_id.unique_id, remote)
         client.on_step = self.step_done
 
 

@@ -4,15 +4,16 @@ from functools import cache
 
 from ray.util.metrics import Counter, Gauge
 
-from app.admission.ledger import Census
+from app.protocol.admission import Orders
 
 
-def report(queue_depth: int, census: Census) -> None:
+def report(queue_depth: int, orders: Orders) -> None:
     queue, conversations, usage = _gauges()
     queue.set(queue_depth)
-    conversations.set(census.live, {"state": "live"})
-    conversations.set(census.waiting, {"state": "waiting"})
-    usage.set(census.usage)
+    conversations.set(len(orders.places or ()), {"state": "live"})
+    conversations.set(orders.waiting, {"state": "waiting"})
+    conversations.set(orders.paused, {"state": "paused"})
+    usage.set(orders.usage)
 
 
 @cache
@@ -29,6 +30,6 @@ def transferred_tokens() -> Counter:
 def _gauges() -> tuple[Gauge, Gauge, Gauge]:
     return (
         Gauge("kimi_queue_depth", "Requests that wait in vLLM's queue."),
-        Gauge("kimi_conversations", "Conversations with a place, or waiting for one.", ("state",)),
-        Gauge("kimi_conversation_cache_usage", "The KV cache's share held by live conversations."),
+        Gauge("kimi_conversations", "Sessions with a place, or waiting for one.", ("state",)),
+        Gauge("kimi_conversation_cache_usage", "The KV cache's share held by live sessions."),
     )

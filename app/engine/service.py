@@ -1,32 +1,43 @@
 """The Engine's work, over any `EngineCore`."""
 
 import asyncio
+import time
 from functools import partial
 
-from app.admission.queue import ConversationQueue
+from app.admission.footprint import chunk_tokens, footprint_of
+from app.admission.residents import Branch, Residents
 from app.config.settings import Settings
 from app.engine import metrics as engine_metrics
 from app.engine.core import EngineCore, Sequence
 from app.engine.replica import CoreService
 from app.engine.split.remote import RemotePrefill
 from app.engine.turn import Turn
+from app.protocol.admission import EngineReport, Orders
 from app.protocol.errors import too_long
-from app.protocol.messages import EngineInfo, EngineRequest, Generation
-from app.protocol.stream import Address, Interrupted, Outcome, Waiting
+from app.protocol.messages import EngineInfo, EngineRequest
+from app.protocol.stream import Address, Interrupted, Outcome
 from app.scaling import PRESSURE, pressure
 from app.transport.outbox import Sender
 from app.transport.picker import Route
 from app.util import metrics, process, tracing
 
+OWNER_SILENCE_S = 10.0  # after which an earlier owner is obeyed again
+
 
 class EngineService(CoreService):
     def __init__(
-        self, settings: Settings, core: EngineCore, remote_prefill: RemotePrefill | None = None
+        self,
+        settings: Settings,
+        core: EngineCore,
+        name: str,
+        remote_prefill: RemotePrefill | None = None,
     ) -> None:
         super().__init__(settings, core)
-        self._remote_prefill = remote_prefill
-        self._conversations = ConversationQueue(core.info.cache_tokens, settings.clock)
+        self._name, self._remote_prefill, self._clock = name, remote_prefill, settings.clock
+        self._residents = Residents(name, core.info.cache_tokens)
+        self._orders, self._ordered_at = Orders(name, owner_started_at=0.0), 0.0
         self._turns: set[Turn] = set()
+        self._prefilling: dict[Turn, float] = {}  # since when; the oldest first
         self._flush_timer: asyncio.TimerHandle | None = None
         self._has_unsent = False
 
@@ -39,9 +50,31 @@ class EngineService(CoreService):
         """None if the engine core is dead."""
         return None if self._core.failure else self._core.info
 
+    async def report(self, family: str, orders: Orders, route: Route) -> EngineReport | None:
+        """For the owner of the session table. None if this Engine cannot serve its sessions."""
+        if self._core.failure or family != self._settings.family or orders.engine != self._name:
+            return None
+        now, info, is_new_owner = self._clock.now(), self._core.info, orders.places is None
+        report = EngineReport(
+            engine=self._name,
+            cache_tokens=info.cache_tokens,
+            state_tokens=info.state_tokens,
+            admits_all=not self._settings.admit_by_conversation,
+            first_token_delay_s=now - next(iter(self._prefilling.values()), now),
+            sessions=self._residents.reports(now, everything=is_new_owner),
+            queue=self._orders.queue if is_new_owner else [],
+        )
+        is_latest = orders.owner_started_at >= self._orders.owner_started_at
+        if orders.places is not None and (
+            is_latest or time.monotonic() - self._ordered_at > OWNER_SILENCE_S
+        ):
+            self._orders, self._ordered_at = orders, time.monotonic()
+            self._residents.keep_places(orders.places)
+        return report
+
     def check_health(self) -> None:
         metrics.open_requests().set(len(self._turns), {"stage": "Engine"})
-        engine_metrics.report(self._core.load.waiting, self._conversations.census())
+        engine_metrics.report(self._core.load.waiting, self._orders)
         super().check_health()
 
     def record_autoscaling_stats(self) -> dict[str, float]:
@@ -52,7 +85,7 @@ class EngineService(CoreService):
                 waiting=load.waiting,
                 max_running=self._settings.max_running_requests,
                 cache_usage=load.kv_cache_usage,
-                conversation_demand=self._conversations.census().demand,
+                session_demand=self._orders.demand,
             )
         }
 
@@ -64,57 +97,57 @@ class EngineService(CoreService):
             self._flush()
 
     async def _admit_and_run(self, request: EngineRequest, parser: Sender) -> None:
-        def refuse(outcome: Outcome) -> None:
-            parser.send(Interrupted(parser.stream, outcome))
-
-        settings, caller, generation = (
-            self._settings,
-            request.context.caller.name,
-            request.generation,
-        )
-        if generation.prompt_tokens >= self._core.info.context_length:
-            raise too_long(generation.prompt_tokens, self._core.info.context_length)
-        if self._core.failure:
-            return refuse(Outcome.UNAVAILABLE)
-        capacity = settings.max_running_requests + settings.max_waiting_requests
-        if not (request.resumed or self._shares.has_room(caller, request.priority, capacity)):
-            return refuse(Outcome.FULL)
-        place = await self._conversations.enter(
-            request,
-            force=request.resumed or not settings.admit_by_conversation,
-            on_wait=lambda: parser.send(Waiting(parser.stream)),
-        )
-        if isinstance(place, Outcome):
-            return refuse(place)
+        caller, generation, info = request.context.caller.name, request.generation, self._core.info
+        if generation.prompt_tokens >= info.context_length:
+            raise too_long(generation.prompt_tokens, info.context_length)
+        footprint = footprint_of(generation, chunk_tokens(info.cache_tokens))
+        branch = Branch(request.affinity, footprint, generation.prompt_tokens)
+        if outcome := self._refusal(request, branch):
+            return parser.send(Interrupted(parser.stream, outcome))
+        now, session = self._clock.now(), request.ticket.session
+        visit = self._residents.begin(session, caller, request.priority, branch, now)
         with self._shares.hold(caller, request.priority, len(generation.choices)) as order:
-            turn = Turn(request, parser, partial(self._on_first_token, generation, order))
+            turn = Turn(request, parser, partial(self._on_first_token, order))
+            self._prefilling[turn] = now
             try:
-                await self._run(request, turn, order)
+                await self._run(request, turn, order, visit.cached_tokens)
             finally:
                 self._turns.discard(turn)
-                self._conversations.leave(place, turn.generated_tokens, turn.called_tool)
+                self._prefilling.pop(turn, None)
+                self._residents.end(visit, turn.generated_tokens, turn.mid_task, self._clock.now())
                 counts = turn.generated_tokens, generation.prompt_tokens
                 await self._core.abort(turn.take_sequences())
                 process.log_request(request.context.id, "Generated %d tokens after %d", *counts)
 
-    async def _run(self, request: EngineRequest, turn: Turn, order: int) -> None:
+    def _refusal(self, request: EngineRequest, branch: Branch) -> Outcome | None:
+        ticket, settings = request.ticket, self._settings
+        if self._core.failure or request.family != settings.family:
+            return Outcome.UNAVAILABLE
+        if ticket.session and (outcome := self._residents.refusal(ticket, branch, request.resumed)):
+            return outcome
+        if request.resumed or (ticket.session and not ticket.is_new):
+            return None  # a full batch never refuses admitted work
+        capacity = settings.max_running_requests + settings.max_waiting_requests
+        has_room = self._shares.has_room(request.context.caller.name, request.priority, capacity)
+        return None if has_room else Outcome.FULL
+
+    async def _run(self, request: EngineRequest, turn: Turn, order: int, cached: int) -> None:
         async def add(sequences: list[Sequence]) -> None:
             turn.admitted(await self._core.add(request.generation, sequences, order))
             self._turns.add(turn)
             self._has_unsent = True  # the next flush tells the Parser that the request is admitted
             self._schedule_flush()
 
-        if self._remote_prefill and self._remote_prefill.pays(request.generation):
+        if self._remote_prefill and self._remote_prefill.pays(request.generation, cached):
             await self._remote_prefill.start(request, turn, add)
         else:
             await add(turn.sequences)
         while unwanted := await turn.unwanted_sequences():
             await self._core.abort(unwanted)
 
-    def _on_first_token(self, generation: Generation, order: int) -> None:
+    def _on_first_token(self, order: int, turn: Turn) -> None:
         self._shares.started(order)
-        if self._remote_prefill:
-            self._remote_prefill.note_cached(generation)
+        self._prefilling.pop(turn, None)
 
     def _schedule_flush(self) -> None:
         if self._flush_timer is None:

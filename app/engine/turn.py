@@ -23,12 +23,13 @@ class Turn:
     """It is over when the Parser has ended every choice, or when the engine core gives up."""
 
     def __init__(
-        self, request: EngineRequest, parser: Sender, on_first_token: Callable[[], None]
+        self, request: EngineRequest, parser: Sender, on_first_token: Callable[["Turn"], None]
     ) -> None:
         self.sequences = [
             Sequence(request.context.id, choice, self) for choice in request.generation.choices
         ]
-        self.called_tool = False
+        self.mid_task = True  # until a choice ends in an answer, and no other in a tool call
+        self._called_tool = False
         self.remote_prefill_s = 0.0
         self._parser, self._on_first_token = parser, on_first_token
         self._open = {sequence.choice.index: sequence for sequence in self.sequences}
@@ -90,7 +91,7 @@ class Turn:
             self._changed.set()
             waits[Wait.PREFILL] = waits.get(Wait.PREFILL, 0.0) + self.remote_prefill_s
             self._parser.send(FirstToken(self._parser.stream, cached_tokens, waits))
-            self._on_first_token()
+            self._on_first_token(self)
         self._send_step(sequence)
 
     def finished(self, sequence: Sequence, reason: FinishReason) -> None:
@@ -127,7 +128,7 @@ class Turn:
         sequence.tokens, sequence.logprobs, sequence.prompt_logprobs = [], [], []
 
     def _choice_ended(self, item: ChoiceEnded) -> None:
-        self.called_tool |= item.called_tool
+        self.mid_task = self._called_tool = self._called_tool or item.called_tool
         if sequence := self._open.pop(item.choice, None):
             self._unwanted.append(sequence)
             self._changed.set()

@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager
 from app.config.settings import Settings
 from app.ingress.access.capacity import Admission
 from app.ingress.access.quotas import Quotas
-from app.ingress.http.exchange import KEEP_ALIVE
 from app.ingress.stages import Stages
 from app.ingress.telemetry.metrics import IngressMetrics
 from app.ingress.telemetry.record import RequestRecord
@@ -53,7 +52,7 @@ class Pipeline:
         try:
             if key.max_open_requests:
                 request.end_step("quota")
-            with self.admission.ticket(key.name, body):
+            with self.admission.ticket(key.name, body, bool(request.session_names)):
                 submission = Submission(request.context, request.api, body)
                 del body
                 yield submission
@@ -71,9 +70,7 @@ class Pipeline:
         self, request: RequestRecord, job: Job, write: Callable[[bytes], None]
     ) -> None:
         def on_phase(phase: Phase) -> None:
-            if phase is Phase.WAITING and job.reply.stream:
-                write(KEEP_ALIVE)  # starts the response, so that the client does not time out
-            elif phase is Phase.DECODING:
+            if phase is Phase.DECODING:
                 request.first_token_s = request.age_s
                 self._metrics.observe_first_token(request)
 

@@ -4,13 +4,14 @@ from ray.serve.handle import DeploymentHandle
 
 from app.cluster.ray_compat import ServeDeployment, node_address
 from app.config.settings import Settings
+from app.parser.owner_actor import ActorClient
 from app.parser.service import ParserService
 from app.util import process, tracing
 
 
 class Parser(ParserService):
     async def __init__(self, settings: Settings, engine: DeploymentHandle) -> None:  # type: ignore[misc]
-        super().__init__(settings, ServeDeployment(engine))
+        super().__init__(settings, ServeDeployment(engine), ActorClient(settings, engine))
         await self.listen(node_address())
         tracing.start_exporter()
         process.prepare_replica()

@@ -5,16 +5,16 @@ The Ingress keeps them as plain bytes: its garbage collector would pause streams
 
 import msgspec
 
-from app.protocol.stream import EngineEvent
+from app.protocol.stream import JournalEvent
 from app.transport.framing import frame, take_frames
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(EngineEvent).decode
+_decode = msgspec.msgpack.Decoder(JournalEvent).decode
 
 
-def entry(event: EngineEvent) -> bytes:
+def entry(event: JournalEvent) -> bytes:
     return frame(_encode(event))
 
 
-def events(journal: bytes) -> list[EngineEvent]:
+def events(journal: bytes) -> list[JournalEvent]:
     return [_decode(payload) for payload in take_frames(bytearray(journal))]

@@ -13,8 +13,8 @@ from app.protocol.stream import (
     Admitted,
     ChoiceEnded,
     Completed,
-    EngineEvent,
     FirstToken,
+    JournalEvent,
     Outcome,
     Piece,
     Step,
@@ -32,7 +32,8 @@ class Relay:
         """`earlier` is the journal of a lost Parser, whose output the Ingress already has."""
         self._job, self._reply, self._ingress = job, reply, ingress
         self._generated = [array("i") for _ in job.generation.choices]
-        self.admitted = self._prefilled = self._waited = False
+        self.admitted = self._prefilled = self._waited = self._opened = False
+        self.admissions = 0  # how many Engines have begun the request, in this Parser
         self._arrived, self._admission_wait_s = time.monotonic(), 0.0
         for event in journal.events(earlier):
             self._apply(event)
@@ -51,26 +52,35 @@ class Relay:
         ]
         return replace(generation, choices=choices)
 
+    def note_waiting(self, open_reply: bool) -> None:
+        """With `open_reply` the client gets its 200, after which it can be sent keep-alives."""
+        if self.admitted:
+            return
+        if not self._waited:
+            self._waited = True
+            self._ingress.send(Waiting(self._ingress.stream))
+        if open_reply and not self._opened:
+            self._forward(Waiting(0))
+
     def receive(self, item: ToParser, engine: Stream[ToParser]) -> None:
         if type(item) is Step:
             if item.choice in self._reply.unfinished:  # a stop string ends it before vLLM does
                 self._forward(item)
                 if item.choice not in self._reply.unfinished:
                     self._end_choice(item.choice, engine)
-        elif type(item) is Waiting and not self._waited:
-            self._waited = True
-            self._ingress.send(Waiting(self._ingress.stream))
         # An Engine that resumes the request repeats these two, which are passed on only once.
-        elif type(item) is Admitted and not self.admitted:
-            self._admission_wait_s = time.monotonic() - self._arrived if self._waited else 0.0
-            self._ingress.send(replace(item, stream=self._ingress.stream))
-            self._forward(item)
+        elif type(item) is Admitted:
+            self.admissions += 1
+            if not self.admitted:
+                self._admission_wait_s = time.monotonic() - self._arrived if self._waited else 0.0
+                self._ingress.send(replace(item, stream=self._ingress.stream))
+                self._forward(item)
         elif type(item) is FirstToken and not self._prefilled:
             waits = {Wait.ADMISSION: self._admission_wait_s, **item.waits}
             self._ingress.send(FirstToken(self._ingress.stream, item.cached_tokens, waits))
             self._forward(item)
 
-    def _forward(self, event: EngineEvent) -> None:
+    def _forward(self, event: JournalEvent) -> None:
         data, usage, ingress = self._apply(event), self._reply.usage, self._ingress
         ingress.send(
             Piece(
@@ -82,16 +92,25 @@ class Relay:
             )
         )
 
-    def _apply(self, event: EngineEvent) -> bytes:
+    def _apply(self, event: JournalEvent) -> bytes:
         if isinstance(event, Step):
             self._generated[event.choice].extend(event.tokens)
             return self._reply.feed(event)
+        if isinstance(event, Waiting):
+            return self._open(self._job.generation.prompt_tokens)
         if isinstance(event, Admitted):
             self.admitted = True
-            return self._reply.open(event.prompt_tokens)
+            return self._open(event.prompt_tokens)
         self._prefilled = True
         self._reply.note_cached(event.cached_tokens)
         return b""
+
+    def _open(self, prompt_tokens: int) -> bytes:
+        if self._opened:
+            self._reply.usage.prompt = prompt_tokens - self._job.reply.uncounted_tokens
+            return b""
+        self._opened = True
+        return self._reply.open(prompt_tokens)
 
     def _end_choice(self, choice: int, engine: Stream[ToParser]) -> None:
         reply, ingress = self._reply, self._ingress

@@ -15,3 +15,5 @@ class RequestContext(Struct, frozen=True):
     id: str
     caller: Caller = Caller()
     traceparent: str = ""  # W3C trace context of the Ingress's span; empty when tracing is off
+    session_names: tuple[bytes, ...] = ()  # from its headers; a parent's comes last
+    patience_s: float = 0.0  # from `Prefer: wait=N`

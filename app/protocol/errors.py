@@ -13,6 +13,7 @@ class ErrorCode(StrEnum):
     MODEL_NOT_FOUND = "model_not_found"
     OVERLOADED = "overloaded"
     RATE_LIMIT_EXCEEDED = "rate_limit_exceeded"  # a key's quota
+    SERVER_FULL = "server_full"  # a new session has to wait for a place
     SHUTTING_DOWN = "shutting_down"
     UNAVAILABLE = "unavailable"
     UNSUPPORTED = "unsupported"

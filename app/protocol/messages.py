@@ -3,7 +3,7 @@ while a call is open."""
 
 from typing import Self
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from app.protocol.context import RequestContext
 from app.protocol.conversation import Json, Sampling
@@ -12,11 +12,22 @@ from app.protocol.reply_spec import ReplySpec
 
 
 class Affinity(Struct):
-    """Hashes that identify a conversation and its turns. Zero means that there is none."""
+    """Hashes that identify a request's session and its history. Zero means that there is none."""
 
-    conversation: int = 0  # the same in every turn
+    conversation: int = 0  # of its opening messages, which forks and edits keep
     previous_turn: int = 0  # the `this_turn` of the request that this one follows
     this_turn: int = 0
+    names: tuple[int, ...] = ()  # of the session, as the client gives them; a parent's comes last
+
+    @property
+    def keys(self) -> list[int]:
+        """By which its session is looked up, the most specific first."""
+        keys = self.this_turn, self.previous_turn, self.conversation, *self.names
+        return [key for key in keys if key]
+
+    @property
+    def routing_key(self) -> int:
+        return self.names[-1] if self.names else self.conversation
 
 
 class Submission(Struct):
@@ -61,8 +72,18 @@ class Job(Struct):
     reply: ReplySpec
     generation: Generation
     affinity: Affinity
+    family: str  # of the model that it was rendered for, which a rollout can change
     priority: int = 0  # the caller's, or the request's own if that is lower
     adaptations: list[str] = []  # what the Renderer left out of the request, or replaced
+
+
+class Ticket(Struct):
+    """Says where a request's session lives. An empty one is for a request that takes no place."""
+
+    session: int = 0
+    engine: str = ""
+    is_fresh: bool = False  # the owner has just said so; otherwise the Parser remembered it
+    is_new: bool = False  # it is the session's first turn, which a full batch may refuse
 
 
 class EngineRequest(Struct):
@@ -71,14 +92,16 @@ class EngineRequest(Struct):
     context: RequestContext
     generation: Generation
     affinity: Affinity
+    family: str
     priority: int = 0
-    resumed: bool = False  # another Engine had admitted it, so this one may not refuse it
-    wait_s: float = 0.0  # how long it may wait here for a place in the KV cache
+    ticket: Ticket = field(default_factory=Ticket)
+    resumed: bool = False  # another Engine had begun it, so this one may not refuse it
 
 
 class EngineInfo(Struct):
     context_length: int
     cache_tokens: int
+    state_tokens: int = 0  # the cache that a hybrid model's conversation takes besides its tokens
 
 
 class Failure(Struct, array_like=True):
@@ -88,11 +111,14 @@ class Failure(Struct, array_like=True):
     message: str
     param: str | None = None
     code: str | None = None  # an `ErrorCode`
+    retry_after_s: int = 1
 
     @classmethod
     def of(cls, error: ApiError) -> Self:
-        return cls(error.status, error.message, error.param, error.code)
+        return cls(error.status, error.message, error.param, error.code, error.retry_after_s)
 
     def error(self) -> ApiError:
         code = ErrorCode(self.code) if self.code else None
-        return ApiError(self.status, self.message, self.param, code)
+        error = ApiError(self.status, self.message, self.param, code)
+        error.retry_after_s = self.retry_after_s
+        return error

@@ -22,8 +22,9 @@ class Outcome(Enum):
 
     DONE = "done"
     FULL = "full"  # the Engine's batch and queue are full
-    NO_PLACE = "no_place"  # the prompt would evict live conversations from the KV cache
-    UNAVAILABLE = "unavailable"  # the engine core was already dead
+    NO_PLACE = "no_place"  # its session does not live on that Engine, or no longer
+    SESSION_TOO_LARGE = "session_too_large"  # to take in one more conversation
+    UNAVAILABLE = "unavailable"  # its engine core is dead, or it serves another family
     UNRESPONSIVE = "unresponsive"  # the replica answers nothing, and another has not been tried
     IMAGE_EVICTED = "image_evicted"  # vLLM's image cache missed; a second attempt sends the image
     CORE_DIED = "core_died"  # the engine core died while it had the request
@@ -45,7 +46,7 @@ class Item(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Waiting(Item, tag=0):
-    """The request waits for a place in an Engine's KV cache."""
+    """Parser to Ingress: the request waits for a place in the KV cache, or for an Engine."""
 
 
 class Admitted(Item, tag=1):
@@ -72,7 +73,7 @@ class Step(Item, tag=3):
 
 
 class Interrupted(Item, tag=4):
-    """Engine to Parser: the attempt is over, and another may succeed."""
+    """The attempt is over, and another may succeed."""
 
     outcome: Outcome
 
@@ -110,7 +111,7 @@ class ChoiceEnded(Item, tag=9):
     """The only item that a caller sends: it needs no more of a choice."""
 
     choice: int
-    called_tool: bool  # if so, the conversation's next turn is probably seconds away
+    called_tool: bool  # if so, its session is in the middle of a task
 
 
 class Prefilled(Item, tag=10):
@@ -119,7 +120,8 @@ class Prefilled(Item, tag=10):
     kv_transfer_params: Json
 
 
-EngineEvent = Admitted | FirstToken | Step  # what a reply is built from, and a journal holds
-ToParser = Waiting | EngineEvent | Interrupted | Failed
+EngineEvent = Admitted | FirstToken | Step
+JournalEvent = Waiting | EngineEvent  # what a reply is built from; `Waiting` opens it early
+ToParser = EngineEvent | Interrupted | Failed
 ToEngine = Admitted | Prefilled | Interrupted | Failed
-ToIngress = Waiting | Admitted | FirstToken | Piece | Resuming | Completed | Failed
+ToIngress = Waiting | Admitted | FirstToken | Piece | Resuming | Completed | Interrupted | Failed

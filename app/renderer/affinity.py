@@ -1,4 +1,4 @@
-"""The keys that link a request to the earlier turns of its conversation.
+"""The keys that link a request to the earlier turns of its session.
 
 A follow-up's `previous_turn` must equal the `this_turn` of the request before it, although agents
 edit their history between the two. So the keys leave out what agents are known to edit: reasoning,
@@ -6,9 +6,11 @@ reminders, system messages after the opening ones, and the tool results and imag
 """
 
 import re
+from hashlib import blake2b
 from itertools import takewhile
 from zlib import crc32
 
+from app.protocol.context import RequestContext
 from app.protocol.conversation import Document, Image, Message, Request
 from app.protocol.messages import Affinity
 
@@ -17,7 +19,7 @@ _REMINDER = re.compile(rf"<({'|'.join(_REMINDER_TAGS)})>(?:.*?</\1>|.*)", re.DOT
 _RAW_OPENING_BYTES = 1_024
 
 
-def conversation_affinity(request: Request, salt: str) -> Affinity:
+def conversation_affinity(request: Request, context: RequestContext, salt: str) -> Affinity:
     messages = request.conversation.messages
     # Each of the assistant's turns starts where an earlier request ended.
     ends = [
@@ -26,11 +28,11 @@ def conversation_affinity(request: Request, salt: str) -> Affinity:
         if messages[index].role == "assistant" != messages[index - 1].role
     ]
     first = ends[0] if ends else len(messages)
-    key = crc32(f"{salt}\0{request.cache_key or ''}".encode())
+    names, seed = _names(request, context, salt)
     system = takewhile(lambda message: message.role == "system", messages)
-    opening = _extend(key, [p for m in system for p in m.parts if isinstance(p, str)])
+    opening = _extend(seed, [p for m in system for p in m.parts if isinstance(p, str)])
     opening = _extend(opening, _lasting_text(messages[:first]))
-    affinity = Affinity(conversation=key if request.cache_key else opening)
+    affinity = Affinity(conversation=opening, names=names)
     if not ends:
         affinity.this_turn = _extend(opening, _passing_text(messages))
         return affinity
@@ -41,11 +43,23 @@ def conversation_affinity(request: Request, salt: str) -> Affinity:
     return affinity
 
 
-def raw_affinity(request: Request, salt: str, prompt: bytes) -> Affinity:
+def raw_affinity(request: Request, context: RequestContext, salt: str, prompt: bytes) -> Affinity:
     """A raw prompt has no turns. Prompts that start alike still share an Engine's cache."""
-    opening = request.cache_key.encode() if request.cache_key else prompt[:_RAW_OPENING_BYTES]
-    seed = crc32(salt.encode())
-    return Affinity(crc32(opening, seed), this_turn=crc32(prompt, seed))
+    names, seed = _names(request, context, salt)
+    opening = _hash(seed, prompt[:_RAW_OPENING_BYTES])
+    return Affinity(opening, this_turn=_hash(seed, prompt), names=names)
+
+
+def _names(request: Request, context: RequestContext, salt: str) -> tuple[tuple[int, ...], int]:
+    """The session's names, and the seed of the other keys. All are private to the API key."""
+    caller = _digest(f"{context.caller.name}\0{salt}".encode())
+    given = context.session_names or ([request.cache_key.encode()] if request.cache_key else [])
+    names = tuple(_digest(b"%d\0%b" % (caller, name)) for name in given)
+    return names, names[0] if names else caller
+
+
+def _digest(data: bytes) -> int:
+    return int.from_bytes(blake2b(data, digest_size=8).digest()) >> 1
 
 
 def _lasting_text(messages: list[Message]) -> list[str]:
@@ -83,4 +97,10 @@ def _without_reminders(text: str) -> str:
 
 
 def _extend(key: int, pieces: list[str]) -> int:
-    return crc32("".join(pieces).encode(), key)
+    return _hash(key, "".join(pieces).encode())
+
+
+def _hash(key: int, data: bytes) -> int:
+    """Continues a CRC in the low half of the key. The high half stays that of the seed."""
+    high, low = divmod(key, 1 << 32)
+    return high << 32 | crc32(data, low)

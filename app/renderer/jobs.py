@@ -87,9 +87,10 @@ class JobBuilder:
             context=submission.context,
             reply=self.reply_spec(submission, request, prompt),
             generation=generation,
-            affinity=conversation_affinity(request, salt)
+            affinity=conversation_affinity(request, submission.context, salt)
             if request.raw_prompt is None
-            else raw_affinity(request, salt, prompt.ids),
+            else raw_affinity(request, submission.context, salt, prompt.ids),
+            family=self._family.name,
             priority=priority,
             adaptations=sorted(kind.value for kind in request.adaptations.kinds),
         )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from app.admission.ledger import FILL
+from app.admission.room import NEW_FILL
 from app.protocol.errors import ConfigError
 from app.sizing.hardware import GIB, Layout, offload_bytes
 
@@ -96,7 +96,7 @@ class Capacity:
     def agents(self) -> int:
         """How many agents one replica keeps cached between their turns."""
         tokens = self.agent_tokens + self.layout.state_tokens
-        return int(self.layout.cache_tokens(self.memory_gib) * FILL / tokens)
+        return int(self.layout.cache_tokens(self.memory_gib) * NEW_FILL / tokens)
 
     def cache_report(self) -> Iterator[str]:
         """Raises a ConfigError with the fix if the weights or one full context do not fit."""

@@ -10,11 +10,13 @@ from app.util import metrics
 logger = logging.getLogger("ray.serve")
 
 
-def prepare_retry(policy: RetryPolicy, outcome: Outcome, tokens: int = 0) -> bool:
+def prepare_retry(
+    policy: RetryPolicy, outcome: Outcome, tokens: int = 0, had_begun: bool = True
+) -> bool:
     """Returns whether a replica died under the request. Raises if no attempt may follow."""
     losses = policy.losses
     try:
-        policy.after(outcome, tokens)
+        policy.after(outcome, tokens, had_begun)
     except ApiError as error:
         if error.code is ErrorCode.FAILOVER_EXHAUSTED:
             logger.error("Giving up: %s", error)

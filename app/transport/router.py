@@ -1,10 +1,8 @@
-"""The Serve request router that applies `Picker`."""
-
-from typing import Any
+"""The Serve request router that applies `pick`."""
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
-from app.transport.picker import GANG, Picker, Route
+from app.transport.picker import GANG, Route, pick
 
 # Serve asks a replica for its queue length when it has no recent one, and doubles its 0.1 s of
 # patience at each try. Four tries keep a brief pause from costing a conversation its cache.
@@ -12,10 +10,6 @@ PROBES_PER_CHOICE = 4
 
 
 class AffinityRouter(RequestRouter):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._picker = Picker()
-
     async def choose_replicas(
         self,
         candidate_replicas: list[RunningReplica],
@@ -32,5 +26,5 @@ class AffinityRouter(RequestRouter):
             for name, replica in replicas.items()
         }
         gangs = {name: replica.replica_metadata.get(GANG, ()) for name, replica in replicas.items()}
-        choice = self._picker.pick(loads, pending_request.kwargs.get("route") or Route(), gangs)
+        choice = pick(loads, pending_request.kwargs.get("route") or Route(), gangs)
         return [[replicas[choice]]] * PROBES_PER_CHOICE if choice else []

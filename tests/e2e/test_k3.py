@@ -100,24 +100,30 @@ def test_a_short_prompt_passes_a_long_prefill(k3):
     asyncio.run(race())
 
 
-def test_a_cold_conversation_waits_and_the_live_ones_stay_cached(k3):
+def test_a_new_session_is_refused_and_the_live_ones_stay_cached_when_the_owner_dies(k3):
     ids = pipeline("k3").turn_ids("get_weather", '{"city": "Oslo"}')
+    histories = {name: [{"role": "user", "content": f" {name}" * 10_000}] for name in "abcd"}
 
-    def turn(messages, **fields):
-        return post(k3, scripted(ids, messages=messages, tools=[WEATHER], **fields))
+    def turn(name, **fields):
+        body = scripted(ids, messages=histories[name], tools=[WEATHER], **fields)
+        return post(k3, body, headers={"x-session-id": name})
 
-    *live, cold = ([{"role": "user", "content": f" {word}" * 10_000}] for word in "abc")
-    for messages in live:
-        reply = turn(messages).json()["choices"][0]["message"]
+    for name in "ab":
+        reply = turn(name).json()["choices"][0]["message"]
         result = {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "Sun"}
-        messages += [reply, result]
-        assert turn(messages).status_code == 200
+        histories[name] += [reply, result]
+        assert turn(name).status_code == 200
 
-    whole, streamed = turn(cold), turn(cold, stream=True)
-    assert (whole.status_code, whole.headers["retry-after"]) == (429, "1")
-    assert streamed.content.startswith(b":") and streamed.content.count(b"\n\n") > 2
-    assert sse_events(streamed.content)[-1]["error"]["code"] == "overloaded"
+    for name, place in ("c", "number 1"), ("d", "number 2"):
+        refusal = turn(name, stream=True)
+        assert (refusal.status_code, refusal.json()["error"]["code"]) == (429, "server_full")
+        assert place in refusal.text and int(refusal.headers["retry-after"]) <= 30
     assert post(k3, {"messages": HELLO, "max_tokens": 2}).status_code == 200
-    for messages in live:
-        assert turn(messages).json()["usage"]["cached_tokens"] > 10_000
-    wait_for(lambda: total(k3, "kimi_conversation_cache_usage") > 0.6, 60, "the metric")
+    wait_for(lambda: total(k3, "kimi_conversations", state="waiting") == 2, 60, "the metric")
+    assert total(k3, "kimi_conversation_cache_usage") > 0.6
+
+    (owner,) = k3.processes("ray::SessionOwner")
+    owner.kill()
+    for name in "ab":
+        assert turn(name).json()["usage"]["cached_tokens"] > 10_000
+    assert "number 2" in turn("d").text

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from weakref import WeakKeyDictionary
 
+from app.admission.owner import Owner, ReplicaCounts
 from app.engine.service import EngineService
 from app.ingress.stages import Stages
 from app.parser.service import ParserService
@@ -22,7 +23,7 @@ from app.protocol.messages import EngineInfo, Failure, Submission
 from app.protocol.progress import Progress, Wait
 from app.protocol.stream import Outcome
 from app.transport.deployment import CallInterrupted
-from app.transport.picker import Picker
+from app.transport.picker import pick
 from tests.support import HELLO, Pipeline, fold_chunks, sse_events
 
 
@@ -62,13 +63,16 @@ class FakeDeployment:
 
     def __init__(self):
         self.replicas, self.gangs = {}, {}
-        self._picker, self._names = Picker(), itertools.count()
+        self._names = itertools.count()
 
     def __getitem__(self, index):
         return list(self.replicas.values())[index]
 
-    def add(self, service):
-        name = f"replica-{next(self._names)}"
+    def new_name(self):
+        return f"replica-{next(self._names)}"
+
+    def add(self, service, name=None):
+        name = name or self.new_name()
         self.replicas[name] = Replica(name, service)
         return self.replicas[name]
 
@@ -79,13 +83,14 @@ class FakeDeployment:
         def loads():
             return {name: len(replica.calls) for name, replica in self.replicas.items()}
 
-        while (name := self._picker.pick(loads(), route, self.gangs)) is None:
+        while (name := pick(loads(), route, self.gangs)) is None:
             await asyncio.sleep(0.005)
         replica = self.replicas[name]
         if replica.dead:
             raise CallInterrupted(Outcome.LOST)
         call = asyncio.create_task(replica.run(method, pickle.dumps((*args, route))))
-        replica.calls.add(call)
+        if method != "report":  # the owner's polls are no requests
+            replica.calls.add(call)
         try:
             return await call
         except asyncio.CancelledError:
@@ -158,6 +163,54 @@ class FakeCore:
         sequence.listener.finished(sequence, "stop")
 
 
+class FakeOwnerActor:
+    """The real owner, with the calls that Ray would fail when its actor dies."""
+
+    def __init__(self, settings, engines):
+        self._settings, self._engines, self._owner = settings, engines, None
+        self.loading, self.asked, self.is_down = 0, 0, False
+        self._calls = set()
+
+    @property
+    def table(self):
+        return self._running().table
+
+    def kill(self, stays_down=False):
+        self._owner.stop()
+        self._owner, self.is_down = None, stays_down
+        for call in self._calls:
+            call.cancel()
+
+    async def ask(self, arrival, waiting_session=0):
+        self.asked += 1
+        arrival = pickle.loads(pickle.dumps(arrival))
+        call = asyncio.create_task(self._running().ask(arrival, waiting_session))
+        self._calls.add(call)
+        try:
+            return await call
+        except asyncio.CancelledError:
+            if asyncio.current_task().cancelling():
+                raise
+            raise CallInterrupted(Outcome.LOST) from None
+        finally:
+            self._calls.discard(call)
+
+    async def check_health(self):
+        await self._running().check_health()
+
+    def _running(self):
+        if self.is_down:
+            raise CallInterrupted(Outcome.LOST)
+        settings = self._settings
+        self._owner = self._owner or Owner(
+            self._engines, settings.family, settings.clock, self._count
+        )
+        return self._owner
+
+    async def _count(self):
+        return ReplicaCounts(len(self._engines.replicas), self.loading)
+
+
 class FakeRenderer:
     def __init__(self, kimi):
         self._kimi = kimi
@@ -193,6 +246,7 @@ class Cluster:
         self.kimi = Pipeline("k2.6", **{"worker": "replay", "stream_interval_ms": 0} | args)
         self.renderers, self.parsers, self.engines = (FakeDeployment() for _ in range(3))
         self._cache_tokens, self._ids = cache_tokens, itertools.count()
+        self.owner = FakeOwnerActor(self.kimi.settings, self.engines)
         for _ in range(renderers):
             self.renderers.add(FakeRenderer(self.kimi))
         for _ in range(engines):
@@ -206,18 +260,21 @@ class Cluster:
     def add_engine(self):
         settings = self.kimi.settings
         core = FakeCore(self._cache_tokens, settings.max_running_requests)
-        replica = self.engines.add(EngineService(settings, core))
+        name = self.engines.new_name()
+        replica = self.engines.add(EngineService(settings, core, name), name)
         replica.core, core.on_step = core, replica.service.step_done
         return replica
 
     async def add_parser(self):
-        service = ParserService(self.kimi.settings, self.engines)
+        service = ParserService(self.kimi.settings, self.engines, self.owner)
         await service.listen("127.0.0.1")
         return self.parsers.add(service)
 
-    def send(self, ids, id=None, caller=None, **fields):
+    def send(self, ids, id=None, caller=None, session=(), patience_s=0, **fields):
         """Starts a streamed chat request whose reply is `ids`."""
-        context = RequestContext(id or f"r{next(self._ids)}", caller or Caller())
+        context = RequestContext(
+            id or f"r{next(self._ids)}", caller or Caller(), "", session, patience_s
+        )
         body = {"messages": HELLO, "stream": True, "replay": {"token_ids": ids}} | fields
         call = Call(Progress(), bytearray(), [])
 

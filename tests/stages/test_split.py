@@ -65,7 +65,9 @@ def results(monkeypatch):
 
 
 async def split(engines=1, prefills=1, **prefill):
-    cluster = await Cluster.start(engines=0, prefill={"min_tokens": 1_000} | prefill)
+    cluster = await Cluster.start(
+        engines=0, cache_tokens=131_072, prefill={"min_tokens": 1_000} | prefill
+    )
     settings, cluster.prefills, cluster.leases = cluster.kimi.settings, FakeDeployment(), {}
     for _ in range(prefills):
         core = PrefillCore(cluster.leases)
@@ -74,7 +76,8 @@ async def split(engines=1, prefills=1, **prefill):
         core = DecodeCore(cluster.leases)
         remote = RemotePrefill(settings, core, cluster.prefills)
         await remote.listen("127.0.0.1")
-        replica = cluster.engines.add(EngineService(settings, core, remote))
+        name = cluster.engines.new_name()
+        replica = cluster.engines.add(EngineService(settings, core, name, remote), name)
         replica.core, core.on_step = core, replica.service.step_done
     return cluster
 

@@ -5,7 +5,7 @@ from msgspec.json import encode
 from app.api.json_object import readable_object
 from app.api.writer import ReplyWriter, named_event, retry_hint
 from app.protocol.conversation import Json
-from app.protocol.errors import ApiError, ErrorCode
+from app.protocol.errors import ApiError
 from app.protocol.events import Block, Event, Finish, Kind, Usage, fold
 from app.protocol.reply_spec import ReplySpec
 
@@ -68,13 +68,6 @@ class AnthropicWriter(ReplyWriter):
             "type": "error",
             "error": {"type": kind, "message": error.message} | retry_hint(error),
         }
-
-    @classmethod
-    def error_event(cls, error: ApiError, last_sent: bytes) -> bytes:
-        details = cls.error_body(error)["error"]
-        if error.code is ErrorCode.OVERLOADED:  # the one type of error event that its clients retry
-            details["type"] = "overloaded_error"
-        return named_event("error", error=details)
 
     def _end_block(self, index: int) -> bytes:
         if index < 0:

@@ -7,7 +7,6 @@ from app.api.responses import output
 from app.api.responses.output import OutputItem, StreamEvent
 from app.api.writer import ReplyWriter, named_event
 from app.protocol.conversation import Json, ToolKind
-from app.protocol.errors import ApiError
 from app.protocol.events import Event, Finish, Kind, Usage
 from app.protocol.reply_spec import ReplySpec
 
@@ -44,20 +43,6 @@ class ResponsesWriter(ReplyWriter):
         if not self.spec.stream:
             return encode(self._response())
         return self._events([(self._status, {"response": self._response()})])
-
-    @classmethod
-    def error_event(cls, error: ApiError, last_sent: bytes) -> bytes:
-        _, found, last_event = last_sent.rpartition(b"\ndata: ")
-        sequence = decode(last_event.partition(b"\n")[0])["sequence_number"] if found else -1
-        details = cls.error_body(error)["error"]
-        return named_event(
-            "error",
-            sequence_number=sequence + 1,
-            code=details["type"],
-            message=error.message,
-            param=error.param,
-            error=details,  # the SDK raises only where this key is present
-        )
 
     def _new_item(self, event: Event) -> OutputItem:
         options = self.spec.options

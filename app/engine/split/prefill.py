@@ -40,7 +40,7 @@ class PrefillService(CoreService):
     async def _run(self, request: EngineRequest, engine: Sender) -> None:
         assert self._settings.prefill
         caller, limit = request.context.caller.name, self._settings.prefill.max_open_requests
-        if self._core.failure:
+        if self._core.failure or request.family != self._settings.family:
             return engine.send(Interrupted(engine.stream, Outcome.UNAVAILABLE))
         if not self._shares.has_room(caller, request.priority, limit):
             return engine.send(Interrupted(engine.stream, Outcome.FULL))

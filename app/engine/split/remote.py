@@ -15,7 +15,6 @@ import msgspec
 from app.config.settings import Settings
 from app.engine import metrics
 from app.engine.core import EngineCore, Sequence
-from app.engine.split.prefixes import RecentPrefixes
 from app.engine.turn import Turn
 from app.protocol.conversation import Json
 from app.protocol.errors import ApiError
@@ -48,23 +47,19 @@ class Result(StrEnum):
 class RemotePrefill:
     def __init__(self, settings: Settings, core: EngineCore, prefills: Deployment) -> None:
         self._settings, self._core, self._prefills = settings, core, StageClient(prefills)
-        self._prefixes = RecentPrefixes(core.info.cache_tokens)
         self._inbox: Inbox[ToEngine] = Inbox(msgspec.msgpack.Decoder(list[ToEngine]))
 
     async def listen(self, host: str) -> None:
         await self._inbox.listen(host)
 
-    def pays(self, generation: Generation) -> bool:
+    def pays(self, generation: Generation, cached_tokens: int) -> bool:
         """Whether the prompt has enough uncached tokens to stall the running streams."""
         assert self._settings.prefill
         if generation.sampling.prompt_logprobs is not None:  # those come from computing it here
             return False
         tokens = generation.prompt_tokens
-        uncached = tokens - self._prefixes.cached_tokens(generation)
+        uncached = tokens - cached_tokens
         return uncached >= max(self._settings.prefill.min_tokens, MIN_UNCACHED_SHARE * tokens)
-
-    def note_cached(self, generation: Generation) -> None:
-        self._prefixes.add(generation)
 
     async def start(
         self, request: EngineRequest, turn: Turn, add: Callable[[list[Sequence]], Awaitable[None]]
@@ -92,7 +87,7 @@ class RemotePrefill:
             await add(others)
 
     async def _call(self, request: EngineRequest, handover: "_Handover") -> None:
-        route = Route(request.affinity)
+        route = Route(request.affinity.routing_key)
         for _ in range(MAX_ATTEMPTS):
             try:
                 outcome = await self._prefills.stream(

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.utils.torch_utils import get_kv_cache_torch_dtype
+from vllm.v1.engine import KVCacheGroupMetadata
+
+SAVED_STATES = 2  # those of a conversation's last turn, and of the one before
 
 
 @dataclass(frozen=True)
@@ -19,11 +22,23 @@ class CacheSize:
 
 def cache_size(config: VllmConfig) -> CacheSize:
     """Call this after the engine core has started, which writes its own count to `config`. That
-    count allows for DCP, pipeline stages, a draft model and K3's recurrent layers."""
+    count allows for DCP, pipeline stages and a draft model, but see `state_tokens`."""
     gpu_tokens = config.cache_config.kv_cache_size_tokens
     if gpu_tokens is None:
         raise RuntimeError("vLLM's engine core has not reported the size of its KV cache")
     return CacheSize(gpu_tokens, _offload_bytes(config) // _offloaded_bytes_per_token(config))
+
+
+def state_tokens(groups: list[KVCacheGroupMetadata]) -> int:
+    """What a conversation takes of a hybrid model's cache besides its tokens, in either tier.
+
+    vLLM's count allows for one request's recurrent states per context length. But each saved state
+    takes a block of every recurrent group, and each turn leaves another among the least recently
+    used blocks. A conversation's last block is also only partly full.
+    """
+    recurrent = sum(group.kind == "mamba" for group in groups)
+    attention = [group.block_size for group in groups if group.kind != "mamba"]
+    return (SAVED_STATES * recurrent + 2) * max(attention) if recurrent else 0
 
 
 def _offload_bytes(config: VllmConfig) -> int:

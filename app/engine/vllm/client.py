@@ -24,7 +24,7 @@ from vllm.v1.outputs import LogprobsLists
 from app.config.settings import Settings
 from app.engine.core import SchedulerLoad, Sequence
 from app.engine.vllm.block_hashes import BlockHasher
-from app.engine.vllm.cache_size import cache_size
+from app.engine.vllm.cache_size import cache_size, state_tokens
 from app.engine.vllm.compat import core_process_ids, prefix_hash_config
 from app.engine.vllm.inputs import Inputs
 from app.engine.vllm.statistics import Statistics
@@ -102,6 +102,7 @@ class Client:
         self.info = EngineInfo(
             context_length=self._config.model_config.max_model_len,
             cache_tokens=cache_size(self._config).tokens,
+            state_tokens=state_tokens(self._core.get_kv_cache_group_metadata()),
         )
         hash_config = await prefix_hash_config(self._core)
         self._hasher = BlockHasher(hash_config) if hash_config else None

@@ -63,9 +63,12 @@ class Admission:
             raise overloaded()
         return self._uploads.one_more(key)
 
-    def ticket(self, key: str, body: bytes) -> AbstractContextManager[None]:
+    def ticket(
+        self, key: str, body: bytes, names_a_session: bool = False
+    ) -> AbstractContextManager[None]:
         """Counts an open request, or refuses it."""
-        if self.open >= MAX_OPEN_REQUESTS or (self._is_throttled(key) and not _is_follow_up(body)):
+        is_flood = self._is_throttled(key) and not (names_a_session or _may_be_admitted(body))
+        if self.open >= MAX_OPEN_REQUESTS or is_flood:
             raise overloaded()
         return self._open.one_more(key)
 
@@ -91,7 +94,7 @@ class Admission:
         return refusal if refusal and self._clock() - refusal.at < REFUSAL_MEMORY_S else None
 
 
-def _is_follow_up(body: bytes) -> bool:
-    """Whether the history has a turn of the model, in any API. An Engine may hold a place for such
-    a conversation. A false match only costs a rendering."""
-    return b'"assistant"' in body or b'"call_id"' in body
+def _may_be_admitted(body: bytes) -> bool:
+    """Whether it names a session, or its history has a turn of the model, in any API. A false match
+    only costs a rendering."""
+    return any(word in body for word in (b'"assistant"', b'"call_id"', b'"prompt_cache_key"'))

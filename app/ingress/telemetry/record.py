@@ -5,6 +5,7 @@ quote the request.
 """
 
 import json
+import re
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -23,6 +24,15 @@ from app.util.tracing import Attributes
 MAX_LOGGED_CHARS = 128  # of any text that the caller chose
 MAX_LOGGED_CALLS = 64
 CLIENT_CLOSED = 499  # the status that proxies log when a client leaves before the response
+# Claude Code's, Codex's, and opencode's, whose subagents have a name of their own too.
+SESSION_HEADERS = (
+    b"x-claude-code-session-id",
+    b"session-id",
+    b"x-session-id",
+    b"x-parent-session-id",
+)
+MAX_PATIENCE_S = 600
+_PREFER_WAIT = re.compile(rb"\bwait=(\d{1,9})")  # RFC 7240
 UNIDENTIFIED = Key("")
 
 
@@ -67,7 +77,15 @@ class RequestRecord:
     @property
     def context(self) -> RequestContext:
         caller = Caller(self.key.name, self.key.cache_salt, self.key.priority)
-        return RequestContext(self.exchange.id, caller, self.traceparent)
+        wait = _PREFER_WAIT.search(self.exchange.headers.get(b"prefer", b""))
+        patience_s = min(MAX_PATIENCE_S, int(wait[1])) if wait else 0
+        return RequestContext(
+            self.exchange.id, caller, self.traceparent, self.session_names, patience_s
+        )
+
+    @property
+    def session_names(self) -> tuple[bytes, ...]:
+        return tuple(filter(None, map(self.exchange.headers.get, SESSION_HEADERS)))
 
     @property
     def age_s(self) -> float:

@@ -9,10 +9,9 @@ import pytest
 from pydantic import TypeAdapter
 
 from app.api.free_text import FreeText, free_text
-from app.api.responses.reply import ResponsesWriter
-from app.protocol.errors import ApiError, overloaded
+from app.protocol.errors import ApiError
 from tests.agent_requests import exchange, request_in, user
-from tests.support import HELLO, pipeline, sse_events
+from tests.support import HELLO, pipeline
 
 EVENT = TypeAdapter(openai.types.responses.ResponseStreamEvent)
 FIND = {"type": "function", "name": "find", "parameters": {"type": "object"}, "strict": False}
@@ -201,11 +200,3 @@ def test_automatic_truncation_drops_the_oldest_turns_and_seldom_moves_the_cut(fa
     assert sum(not b.startswith(a) for a, b in itertools.pairwise(prompts)) <= 10
     with pytest.raises(ApiError, match="too long"):
         kimi.job(request | {"truncation": "disabled"}, "responses", context_length=4_000)
-
-
-def test_an_error_event_continues_the_sequence():
-    kimi = pipeline("k2")
-    sent = kimi.raw_reply({"input": "x", "stream": True}, kimi.ids('\ndata: {"a"'), 1, "responses")
-    for before, number in ((sent + b": waiting\n\n", len(sse_events(sent))), (b": waiting\n\n", 0)):
-        (event,) = sse_events(ResponsesWriter.error_event(overloaded(), before))
-        assert event["sequence_number"] == number and event["error"]["retry_after"] >= 1

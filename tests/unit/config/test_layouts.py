@@ -4,6 +4,7 @@ import socket
 from array import array
 
 import pytest
+from app.engine.split.prefixes import CHUNK_TOKENS, RecentPrefixes
 
 from app.cluster.placement import engine_placement
 from app.config.document import load_config
@@ -11,7 +12,6 @@ from app.config.settings import load_settings
 from app.config.stages import apply_live_values, live_values
 from app.engine.gang import rank_bundles
 from app.engine.ports import reserve_port
-from app.engine.split.prefixes import CHUNK_TOKENS, RecentPrefixes
 from app.protocol.conversation import Sampling
 from app.protocol.messages import Generation
 from app.sizing.hardware import Layout

@@ -36,9 +36,12 @@ async def test_a_stream_that_waits_for_a_place_gets_comments_and_then_an_error_e
     client = await ingress.request()
     client.turn.enter(Phase.WAITING)
     await settle()
+    assert client.status is None  # it may yet be refused
+    client.turn.write(EVENT)
+    await settle()
     for _ in range(4):
         await ingress.tick()
-    assert (client.status, client.body) == (200, b": waiting\n\n" * 3)
+    assert (client.status, client.body) == (200, EVENT + b": waiting\n\n" * 2)
     await client.turn.fail(overloaded())
     event = json.loads(client.body.rpartition(b"data: ")[2])
     assert client.ended and event["error"]["code"] == "overloaded"

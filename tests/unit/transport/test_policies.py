@@ -10,7 +10,7 @@ from app.protocol.errors import ApiError
 from app.protocol.messages import Affinity
 from app.protocol.stream import Outcome
 from app.scaling import PRESSURE, engine_replicas, pressure
-from app.transport.picker import Picker, Route
+from app.transport.picker import Route, pick
 from app.transport.retry import RetryPolicy
 from app.util.cache import Cache
 from tests.support import pipeline
@@ -25,7 +25,7 @@ def test_conversations_that_share_a_system_prompt_spread_and_each_stays_put():
             {"role": "user", "content": task},
             *later,
         ]
-        return Picker().pick(IDLE, Route(pipeline("k2").job({"messages": messages}).affinity))
+        return pick(IDLE, Route(pipeline("k2").job({"messages": messages}).affinity.routing_key))
 
     homes = {task: first_choice(task) for task in map(str, range(90))}
     assert min(Counter(homes.values())[name] for name in IDLE) > 18
@@ -39,7 +39,7 @@ def test_a_cache_key_decides_alone():
         return (
             pipeline("k2")
             .job({"messages": [{"role": "user", "content": text}], "prompt_cache_key": "k"})
-            .affinity.conversation
+            .affinity.routing_key
         )
 
     assert affinity("one") == affinity("two")
@@ -50,9 +50,8 @@ def test_a_cache_key_decides_alone():
     [(14, {}, True), (40, {}, False), (0, {"tried": {"a"}}, False), (0, {"dead": {"a"}}, False)],
 )
 def test_load_and_failure_override_affinity(load, route, stays):
-    picker = Picker()
-    picker.pick({"a": 0}, Route(Affinity(1, 0, 2)))
-    choice = picker.pick({"a": load, "b": 10, "c": 10}, Route(Affinity(1, 2, 3), **route))
+    key = next(key for key in range(1, 99) if pick(IDLE, Route(key)) == "a")
+    choice = pick({"a": load, "b": 10, "c": 10}, Route(key, **route))
     assert (choice == "a") == stays
 
 
@@ -64,10 +63,10 @@ def policy(conversation=1, **args):
 @pytest.mark.parametrize("loads", [[320, 320, 200], [320, 320, 320, 100], [0, 0, 0, 319]])
 def test_every_conversation_finds_the_one_engine_with_room(loads):
     """In the last case the router's counts are stale, and the full Engines look idle."""
-    named, picker = dict(zip("abcd", loads, strict=False)), Picker()
+    named = dict(zip("abcd", loads, strict=False))
     for conversation in range(1, 200):
         retries, attempts = policy(conversation), 1
-        while picker.pick(named, retries.route) != list(named)[-1]:
+        while pick(named, retries.route) != list(named)[-1]:
             retries.after(Outcome.FULL)
             attempts += 1
         assert attempts <= (2 if loads[0] else 4)
@@ -86,23 +85,22 @@ def test_every_conversation_finds_the_one_engine_with_room(loads):
     ],
 )
 def test_the_last_of_these_attempts_on_three_engines_ends_the_request(attempts, code):
-    retries, picker = policy(), Picker()
+    retries = policy()
     for attempt in attempts[:-1]:
-        picker.pick(IDLE, retries.route)
+        pick(IDLE, retries.route)
         retries.after(*attempt)
-    picker.pick(IDLE, retries.route)
+    pick(IDLE, retries.route)
     with pytest.raises(ApiError) as error:
         retries.after(*attempts[-1])
     assert error.value.code == code
 
 
-def test_a_cold_conversation_asks_every_engine_and_then_waits_at_the_first():
-    retries, picker, visits = policy(), Picker(), []
-    for _ in range(7):
-        visits.append((picker.pick(IDLE, retries.route), retries.wait_for_place_s > 0))
-        retries.after(Outcome.NO_PLACE)
-    assert {name for name, _ in visits[:3]} == {name for name, _ in visits[3:6]} == set(IDLE)
-    assert [visit for visit in visits if visit[1]] == [(visits[0][0], True)] * 2
+def test_deaths_of_replicas_that_never_ran_it_do_not_end_a_request():
+    retries = policy()
+    for _ in range(2):
+        pick(IDLE, retries.route)
+        retries.after(Outcome.LOST, had_begun=False)
+    assert retries.losses == 2
 
 
 def test_an_engine_asks_for_help_when_its_cache_or_its_batch_fills():
