@@ -15,10 +15,10 @@ from app.engine.grammar.backend import GrammarBackend
 from app.engine.grammar.matcher import Matcher, start_matcher
 from app.kimi import formats
 from app.kimi.families import FAMILIES
-from app.kimi.grammar.spec import GrammarSpec
 from app.kimi.grammar.turn import TurnConstraints
 from app.kimi.vocabulary import load_vocabulary
 from app.protocol.conversation import Tool
+from app.protocol.grammar import GrammarSpec
 from app.renderer.grammar_builders import BuildRequest, build_and_compile
 from loadtest.inputs.schemas import PATTERNS, Schema, make_schema, make_value
 

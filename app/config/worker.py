@@ -32,5 +32,7 @@ class Worker:
     def nixl_environment(self, host: str) -> dict[str, str]:
         return {}
 
-    def adapt_generation(self, request: "Request", demands: Any, generation: "Generation") -> None:
+    def adapt_generation(
+        self, request: "Request", constraints: Any, generation: "Generation"
+    ) -> None:
         """The Renderer's last step."""

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from app.protocol.context import RequestContext
 from app.protocol.conversation import Json, Sampling
 from app.protocol.errors import ApiError, ErrorCode
+from app.protocol.grammar import GrammarSpec
 from app.protocol.reply_spec import ReplySpec
 
 
@@ -54,7 +55,7 @@ class Generation(Struct):
 
     prompt: bytes  # 32-bit token ids, with one pad token for each image
     sampling: Sampling
-    grammar: str | None
+    grammar: GrammarSpec | None
     salt: str
     images: list[bytes]
     image_tokens: list[int]

@@ -10,6 +10,7 @@ from msgspec.json import encode
 from app.config.settings import Settings
 from app.kimi.grammar.turn import Grammar, TurnConstraints
 from app.kimi.vocabulary import Vocabulary
+from app.protocol.grammar import GrammarSpec
 from app.renderer.grammar_builders import BuilderPool, BuildRequest
 from app.util.cache import Cache
 
@@ -17,13 +18,13 @@ logger = logging.getLogger("ray.serve")
 
 
 class Lookup(NamedTuple):
-    grammar: str | None
+    grammar: GrammarSpec | None
     cached: bool
 
 
 @dataclass
 class _Build:
-    task: asyncio.Task[str]
+    task: asyncio.Task[GrammarSpec]
     waiters: int = 0
 
 
@@ -31,11 +32,11 @@ class Grammars:
     def __init__(self, settings: Settings, vocabulary: Vocabulary, cache_bytes: int) -> None:
         self._family, self._control_ids = settings.model_family.name, vocabulary.control
         self._budget = settings.limits.schema_expansion
-        self._cache: Cache[bytes, str] = Cache(cache_bytes)
+        self._cache: Cache[bytes, GrammarSpec] = Cache(cache_bytes)
         self._builds: dict[bytes, _Build] = {}
         self.builders = BuilderPool()
 
-    def get(self, constraints: TurnConstraints, salt: str) -> str | None:
+    def get(self, constraints: TurnConstraints, salt: str) -> GrammarSpec | None:
         """Builds in this process, for use outside a server. None if the turn needs no grammar."""
         if not constraints.need_grammar:
             return None
@@ -62,15 +63,14 @@ class Grammars:
                 del self._builds[key]
                 build.task.cancel()
 
-    async def _build(self, key: bytes, constraints: TurnConstraints) -> str:
+    async def _build(self, key: bytes, constraints: TurnConstraints) -> GrammarSpec:
         return self._store(key, await self.builders.build(self._request(constraints)))
 
     def _request(self, constraints: TurnConstraints) -> BuildRequest:
         return BuildRequest(self._family, self._control_ids, constraints, self._budget)
 
-    def _store(self, key: bytes, grammar: Grammar) -> str:
+    def _store(self, key: bytes, grammar: Grammar) -> GrammarSpec:
         if grammar.unenforced:
             logger.warning("The grammar does not enforce %s", "; ".join(grammar.unenforced[:20]))
-        text = grammar.spec.serialize()
-        self._cache.put(key, text, len(key) + len(text))
-        return text
+        self._cache.put(key, grammar.spec, len(key) + len(grammar.spec.lark))
+        return grammar.spec

@@ -16,6 +16,7 @@ from app.kimi.vocabulary import load_vocabulary
 from app.protocol.adaptations import Adaptation
 from app.protocol.conversation import Conversation, Json, Request, Sampling
 from app.protocol.errors import ApiError, ErrorCode, invalid, over_limit
+from app.protocol.grammar import GrammarSpec
 from app.protocol.messages import Choice, Generation, Job, Submission
 from app.protocol.reply_spec import ReplySpec
 from app.renderer.affinity import conversation_affinity, raw_affinity
@@ -56,7 +57,9 @@ class JobBuilder:
             constraints = TurnConstraints(constraints.start, tools=[])
         return constraints, _salt(submission, request)
 
-    def job_with(self, submission: Submission, request: Request, grammar: str | None) -> Job:
+    def job_with(
+        self, submission: Submission, request: Request, grammar: GrammarSpec | None
+    ) -> Job:
         salt, sampling = _salt(submission, request), self._sampling(request)
         prompt = self._prompts.build(request, salt, submission.context_length or UNLIMITED)
         limit = self._settings.limits.prompt_logprobs

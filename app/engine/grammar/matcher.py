@@ -12,7 +12,7 @@ from time import thread_time
 from llguidance import LLMatcher
 
 from app.engine.grammar.backend import Allowed, Compiled, GrammarBackend
-from app.kimi.grammar.spec import GrammarSpec
+from app.protocol.grammar import GrammarSpec
 
 logger = logging.getLogger("vllm.kimi_serve")  # under vLLM's logger, which has the handlers
 

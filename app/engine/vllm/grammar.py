@@ -9,7 +9,7 @@ import numpy.typing as npt
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.core.sched.output import GrammarOutput
 
-from app.kimi.grammar.spec import GrammarSpec
+from app.protocol.grammar import GrammarSpec
 
 
 class TurnGrammar(msgspec.Struct):

@@ -16,7 +16,6 @@ from app.config.settings import Settings
 from app.engine.core import Sequence
 from app.engine.vllm.grammar import TurnGrammar, attach_grammar
 from app.engine.vllm.images import multimodal_input
-from app.kimi.grammar.spec import GrammarSpec
 from app.kimi.vocabulary import load_vocabulary
 from app.protocol.conversation import Json, Sampling
 from app.protocol.errors import ApiError, invalid, too_long
@@ -64,7 +63,7 @@ class Inputs:
         request.external_req_id, request.cache_salt = sequence.id, generation.salt or None
         request.priority = order if self._orders_queue else 0
         if generation.grammar:
-            grammar = TurnGrammar(GrammarSpec.parse(generation.grammar), choice.generated)
+            grammar = TurnGrammar(generation.grammar, choice.generated)
             attach_grammar(request.sampling_params, grammar)
         return request
 

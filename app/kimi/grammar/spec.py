@@ -1,7 +1,6 @@
 """What the grammar's builder and its matcher agree on."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from llguidance import LLParserLimits
 
@@ -41,19 +40,3 @@ class TokenTable:
     def __call__(self, text: str) -> list[int]:
         """llguidance tokenizes only to force tokens, which our grammars turn off."""
         return []
-
-
-class GrammarSpec(NamedTuple):
-    """The content of `Generation.grammar`. The matcher counts the thinking budget, so the same
-    compiled grammar serves any."""
-
-    lark: str
-    thinking_budget: int | None
-
-    def serialize(self) -> str:
-        return f"{'' if self.thinking_budget is None else self.thinking_budget}\n{self.lark}"
-
-    @classmethod
-    def parse(cls, text: str) -> "GrammarSpec":
-        budget, _, lark = text.partition("\n")
-        return cls(lark, int(budget) if budget else None)

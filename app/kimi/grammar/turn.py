@@ -8,10 +8,11 @@ from msgspec import Struct
 from app.kimi.formats import CALL_STATES, Format, State
 from app.kimi.grammar.calls import Syntax
 from app.kimi.grammar.rules import Ref, Rules, Symbols
-from app.kimi.grammar.spec import REASONING, TEXT, GrammarSpec
+from app.kimi.grammar.spec import REASONING, TEXT
 from app.kimi.grammar.values import Values
 from app.protocol.conversation import AnswerFormat, Json, Tool
 from app.protocol.errors import invalid, over_limit
+from app.protocol.grammar import GrammarSpec
 from app.schema.normalize import Schema, SchemaTooLarge
 
 _ANY_OBJECT: Json = {"type": "object"}

@@ -53,7 +53,7 @@ class ReplaySettings(StandInSettings):
     def engine_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return replay_arguments(self, arguments)
 
-    def adapt_generation(self, request: Request, demands: Any, generation: Generation) -> None:
+    def adapt_generation(self, request: Request, constraints: Any, generation: Generation) -> None:
         """Gives the worker a script for each choice: the request's own, or an improvised one."""
         family = self.model_family
         vocabulary = load_vocabulary(self.vocabulary_source, family)
@@ -62,7 +62,7 @@ class ReplaySettings(StandInSettings):
         for choice in generation.choices:
             if request.replay is None:
                 seed = crc32(generation.prompt, (choice.seed or choice.index) % 2**32)
-                script = improvise(family, vocabulary, request.conversation, demands, seed)
+                script = improvise(family, vocabulary, request.conversation, constraints, seed)
             else:
                 script = array("i", request.replay).tobytes()
             choice.worker_args = {"script": script}

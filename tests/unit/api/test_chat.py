@@ -102,7 +102,7 @@ def test_strict_api_refuses_tools_on_a_message_on_the_k2_line():
 def test_dynamic_tools_can_be_required():
     assert (
         "write_file"
-        in pipeline("k3").job(declared() | {"tool_choice": "required"}).generation.grammar
+        in pipeline("k3").job(declared() | {"tool_choice": "required"}).generation.grammar.lark
     )
 
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from app.engine.grammar.backend import GrammarBackend
 from app.engine.grammar.matcher import start_matcher
-from app.kimi.grammar.spec import GrammarSpec
 from app.protocol.messages import Job
 from tests.support import HELLO, pipeline
 
@@ -24,7 +23,7 @@ def grammar_of(job: Job):
 
 def matcher(family, request, generated=()):
     grammar = grammar_of(pipeline(family).job({"messages": HELLO} | request))
-    return start_matcher(backend(family), GrammarSpec.parse(grammar), generated).result()
+    return start_matcher(backend(family), grammar, generated).result()
 
 
 def in_mask(mask, token):

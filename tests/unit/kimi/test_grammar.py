@@ -307,7 +307,7 @@ def test_what_cannot_be_enforced_is_loosened_or_refused(schema, refused_if_force
 def test_without_enforcement_only_auto_loses_its_grammar():
     kimi, request = pipeline("k2.5", enforce_schemas=False), {"messages": HELLO} | TOOLS
     assert grammar_of(kimi.job(request)) is None
-    assert "city" in grammar_of(kimi.job(request | {"tool_choice": "required"}))
+    assert "city" in grammar_of(kimi.job(request | {"tool_choice": "required"})).lark
 
 
 def test_grammars_are_cached_for_each_key():
