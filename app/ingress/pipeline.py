@@ -64,6 +64,9 @@ class Pipeline:
         submission.body = b""  # it can be megabytes, and the reply can take minutes
         request.end_step("render")
         request.adaptations = job.adaptations
+        if job.adaptations:
+            kinds = ", ".join(job.adaptations).encode()
+            request.exchange.response_headers.append((b"x-kimi-adaptations", kinds))
         return job
 
     async def _generate(

@@ -51,7 +51,12 @@ class Dispatch:
             attempts_before = relay.admissions
             outcome = await self._attempt(ticket)
             if outcome is Outcome.DONE:
-                return
+                if relay.is_done:
+                    return
+                policy.route.preferred = policy.route.replica  # a choice is to be sampled again
+                policy.wait_as_if_resumed()
+                ticket = Ticket(ticket.session, ticket.engine, is_fresh=True)
+                continue
             had_begun = relay.admissions > attempts_before
             if prepare_retry(policy, outcome, relay.generated_tokens, had_begun):
                 on_engine_lost()

@@ -42,6 +42,10 @@ class Relay:
     def generated_tokens(self) -> int:
         return sum(map(len, self._generated))
 
+    @property
+    def is_done(self) -> bool:
+        return not self._reply.unfinished
+
     def remaining(self) -> Generation:
         """The choices that are unfinished, each with its tokens so far."""
         generation = self._job.generation

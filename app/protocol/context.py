@@ -9,6 +9,7 @@ class Caller(Struct, frozen=True):
     name: str = "anonymous"
     cache_salt: str = ""  # callers with different salts share no cached prompts
     priority: int = 0  # higher goes first
+    strict_api: bool = False
 
 
 class RequestContext(Struct, frozen=True):

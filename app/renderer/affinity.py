@@ -87,7 +87,7 @@ def _passing_text(messages: list[Message]) -> list[str]:
                 pieces.append(part.url)
             elif isinstance(part, Document):
                 pieces.append(part.data)
-            elif message.role == "tool":
+            elif message.role == "tool" and isinstance(part, str):
                 pieces.append(_without_reminders(part))
     return pieces
 

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens-per-minute", type=positive_integer, metavar="N")
     parser.add_argument("--priority", type=int, default=0, metavar="N", help="higher goes first")
     parser.add_argument("--cache-group", metavar="GROUP", help="whose cached prompts to share")
+    parser.add_argument("--strict-api", action="store_true", help="refuse what would be adapted")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -35,6 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
             tokens_per_minute=arguments.tokens_per_minute,
             priority=arguments.priority,
             cache_group=arguments.cache_group,
+            strict_api=arguments.strict_api,
         )
     except ValidationError as error:
         raise ConfigError(describe_problem(error)) from None

@@ -26,6 +26,7 @@ class Key:
     priority: int = 0
     max_open_requests: int | None = None
     tokens_per_minute: int | None = None
+    strict_api: bool = False
 
     @property
     def has_quota(self) -> bool:
@@ -114,6 +115,7 @@ class Keys:
                 priority=entry.priority,
                 max_open_requests=entry.max_open_requests,
                 tokens_per_minute=entry.tokens_per_minute,
+                strict_api=entry.strict_api,
             )
         self.by_name, self._by_digest = by_name, by_digest
 

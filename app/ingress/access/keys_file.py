@@ -30,6 +30,7 @@ class Entry(BaseModel):
     tokens_per_minute: PositiveInt | None = Field(default=None, lt=2**53)
     priority: int = Field(default=0, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
     cache_group: Name | None = None
+    strict_api: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -58,9 +58,10 @@ class Routes:
         raise ApiError(404, f"No such route. There are {', '.join(self._table)}.")
 
     async def _tokenize(self, request: RequestRecord) -> bytes:
-        ids = (await self._pipeline.tokenize(request, request.api))["tokens"]
+        result = await self._pipeline.tokenize(request, request.api)
+        ids, count = result["tokens"], result["counted"]
         context_length = await self._stages.known_context_length()
-        return encode({"count": len(ids), "max_model_len": context_length, "tokens": ids})
+        return encode({"count": count, "max_model_len": context_length, "tokens": ids})
 
     async def _estimate_tokens(self, request: RequestRecord) -> bytes:
         return encode({"data": {"total_tokens": await self._count(request)}})

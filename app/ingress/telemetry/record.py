@@ -76,7 +76,8 @@ class RequestRecord:
 
     @property
     def context(self) -> RequestContext:
-        caller = Caller(self.key.name, self.key.cache_salt, self.key.priority)
+        key = self.key
+        caller = Caller(key.name, key.cache_salt, key.priority, key.strict_api)
         wait = _PREFER_WAIT.search(self.exchange.headers.get(b"prefer", b""))
         patience_s = min(MAX_PATIENCE_S, int(wait[1])) if wait else 0
         return RequestContext(

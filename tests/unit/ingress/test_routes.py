@@ -46,7 +46,7 @@ async def test_a_wrong_path_or_method_is_told_the_right_ones():
 async def test_the_token_routes_answer_in_their_own_formats():
     ingress = Ingress()
     for path, answer in {
-        "/tokenize": {"count": 3, "max_model_len": 4096, "tokens": [1, 2, 3]},
+        "/tokenize": {"count": 2, "max_model_len": 4096, "tokens": [1, 2, 3]},
         "/v1/tokenizers/estimate-token-count": {"data": {"total_tokens": 2}},
         "/detokenize": {"prompt": "text"},
         "/v1/messages/count_tokens": {"input_tokens": 2},
