@@ -60,6 +60,7 @@ gpu:
   resourceName: nvidia.com/gpu
   resources: {cpu: "32", memory: ""}  # default memory: 700Gi plus the config's KV offload
   sharedMemory: ""  # default: 64Gi plus the config's KV offload. It counts toward `memory`
+  loadSeconds: 1800  # how long a pod that is going serves on while its replacement loads
   nodeSelector: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -71,7 +72,7 @@ gpu:
   env: {}
 
 drainSeconds: 1200  # how long streams get to end when a pod or an old cluster goes
-upgradeStrategy: NewCluster  # needs spare GPUs; or None
+upgradeStrategy: NewCluster  # needs spare GPUs. None refuses a change that needs a new cluster
 
 service:
   type: ClusterIP

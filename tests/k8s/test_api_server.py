@@ -1,11 +1,15 @@
 """The chart, against a real kube-apiserver with strict validation.
 
 KubeRay's operator does not run here. `operator_objects` makes the pods and the Service that its
-BuildPod and BuildServeService would, in the parts that decide where traffic goes.
+BuildPod and BuildServeService would, in the parts that decide where traffic goes, and
+`seen_by_kuberay` is its rule for detecting a change.
 """
 
+import copy
 import json
 import os
+import re
+import shlex
 import subprocess
 import warnings
 from pathlib import Path
@@ -19,8 +23,10 @@ from tests.k8s.chart import (
     POD_SETTINGS,
     VARIANTS,
     container,
+    deployments,
     groups,
     of_kind,
+    ray_cluster,
     render,
 )
 from tests.support import ROOT, missing, program
@@ -178,15 +184,113 @@ def test_a_misspelt_field_is_refused(cluster):
     assert run.returncode and "unknown field" in run.stderr and "volumeMount" in run.stderr
 
 
-def test_an_upgrade_keeps_the_keys_and_removal_keeps_the_weights(cluster):
-    def secrets():
-        names = ("kimi-api-keys", "kimi-ray-token")
-        return cluster.must("kubectl", "get", "secret", *names, "-o", "jsonpath={.items[*].data}")
+def seen_by_kuberay(cluster_spec):
+    """What its GenerateHashWithoutReplicasAndWorkersToDelete hashes. With an equal hash, the
+    operator leaves the running cluster as it is."""
+    spec = copy.deepcopy(cluster_spec)
+    for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]):
+        for key in ("replicas", "minReplicas", "maxReplicas"):
+            group.pop(key, None)
+        group["template"]["spec"].pop("tolerations", None)
+    return spec
 
-    cluster.must("helm", "install", "kimi", CHART, "--set", "loadTest.enabled=true")
-    first = secrets()
-    cluster.must("helm", "upgrade", "kimi", CHART, "--reuse-values", "--set", "image.tag=next")
-    assert secrets() == first
-    cluster.must("helm", "uninstall", "kimi")
-    left = cluster.must("kubectl", "get", "rayservice,secret,job,pvc", "-o", "name")
-    assert left.split() == ["persistentvolumeclaim/kimi-models"]
+
+@pytest.mark.parametrize(
+    ("values", "is_new_cluster"),
+    [
+        *(({g: {"tolerations": [{"operator": "Exists"}]}}, True) for g in ("head", "cpu", "gpu")),
+        ({"image": {"tag": "next"}}, True),
+        ({"args": {"engine": {"revision": "v2"}}}, True),
+        ({"args": {"strict_api": True}}, False),
+        ({"deployments": {"Engine": {"num_replicas": 60}}}, False),
+    ],
+)
+def test_which_changes_kuberay_takes_for_a_new_cluster(values, is_new_cluster):
+    before, after = ray_cluster(render()), ray_cluster(render(values=values))
+    assert (seen_by_kuberay(before) != seen_by_kuberay(after)) == is_new_cluster
+    assert before["workerGroupSpecs"][1]["maxReplicas"] >= after["workerGroupSpecs"][1]["replicas"]
+
+
+class Release:
+    """A release in a namespace of its own, with the objects that the operator would give it."""
+
+    def __init__(self, cluster, namespace, *options):
+        self.cluster, self.namespace = cluster, namespace
+        self.must("helm", "install", "kimi", CHART, "--create-namespace", *options)
+        spec = self.get("rayservice/kimi")["spec"]
+        running = {"metadata": {"name": "running"}, "spec": spec["rayClusterConfig"]}
+        objects = [
+            running | {"apiVersion": "ray.io/v1", "kind": "RayCluster"},
+            spec["serveService"] | {"apiVersion": "v1", "kind": "Service"},
+        ]
+        self.must("kubectl", "create", "-f", "-", text=yaml.safe_dump_all(objects))
+        status = json.dumps({"status": {"activeServiceStatus": {"rayClusterName": "running"}}})
+        patch = ("--subresource=status", "--type=merge", "-p", status)
+        self.must("kubectl", "patch", "rayservice/kimi", *patch)
+
+    def must(self, name, *arguments, text=None):
+        return self.cluster.must(name, "-n", self.namespace, *arguments, text=text)
+
+    def get(self, name):
+        return json.loads(self.must("kubectl", "get", name, "-o", "json"))
+
+    def upgrade(self, values):
+        options = ("-n", self.namespace, "--reset-then-reuse-values", "-f", "-")
+        return self.cluster.run("helm", "upgrade", "kimi", CHART, *options, text=json.dumps(values))
+
+    def upgrade_as_told(self, values):
+        refusal = self.upgrade(values)
+        assert refusal.returncode, "it was accepted"
+        command = shlex.split(re.search("`(kubectl .*?)`", refusal.stderr)[1])
+        # No garbage collector runs here to end a deletion in the foreground.
+        self.cluster.must(*(word for word in command if word != "--cascade=foreground"))
+        again = self.upgrade(values)
+        assert again.returncode == 0, again.stderr
+
+
+def test_a_change_that_kuberay_would_ignore_is_refused_with_a_command_that_makes_it(cluster):
+    release = Release(cluster, "ignored", "--set=service.annotations.old=a")
+    release.upgrade_as_told({"cpu": {"minReplicas": 3, "maxReplicas": 20}})
+    cpu = release.get("raycluster/running")["spec"]["workerGroupSpecs"][0]
+    assert (cpu["minReplicas"], cpu["maxReplicas"]) == (3, 20)
+
+    annotations = {"old": None, "new": "it's"}
+    release.upgrade_as_told({"service": {"type": "NodePort", "annotations": annotations}})
+    service = release.get("service/kimi-api")
+    assert service["spec"]["type"] == "NodePort"
+    assert service["metadata"]["annotations"] == {"new": "it's"}
+
+
+@pytest.mark.parametrize(
+    ("config", "units", "engines"), [("kimi", 3, 3), ("kimi-gang", 2, 32), ("kimi-split", 4, 3)]
+)
+def test_a_new_cluster_starts_with_the_old_ones_engines(cluster, config, units, engines):
+    release = Release(cluster, config, f"--set=config={config}")
+    scaled = [{"op": "replace", "path": "/spec/workerGroupSpecs/1/replicas", "value": units}]
+    release.must("kubectl", "patch", "raycluster/running", "--type=json", "-p", json.dumps(scaled))
+    assert release.upgrade({"image": {"tag": "next"}}).returncode == 0
+    scaling = deployments([release.get("rayservice/kimi")])["Engine"]["autoscaling_config"]
+    assert scaling["initial_replicas"] == engines
+
+
+def test_without_spare_gpus_an_upgrade_a_rollback_and_removal_keep_keys_and_weights(cluster):
+    release = Release(cluster, "lone", "--set=upgradeStrategy=None,image.tag=first")
+
+    def kept():
+        key, claim = release.get("secret/kimi-api-keys"), release.get("pvc/kimi-models")
+        return key["data"], claim["metadata"]["uid"], claim["metadata"].get("deletionTimestamp")
+
+    def tag():
+        return container(groups([release.get("rayservice/kimi")])["gpu"])["image"].split(":")[1]
+
+    first = kept()
+    assert release.upgrade({"args": {"strict_api": True}}).returncode == 0
+    release.upgrade_as_told({"image": {"tag": "next"}})
+    assert (tag(), kept()) == ("next", first)
+    release.must("kubectl", "delete", "rayservice", "kimi")
+    release.must("helm", "rollback", "kimi")
+    assert (tag(), kept()) == ("first", first)
+    release.must("helm", "uninstall", "kimi")
+    assert release.must("kubectl", "get", "rayservice,job", "-o", "name") == ""
+    release.must("helm", "install", "kimi", CHART)
+    assert kept() == first

@@ -1,6 +1,5 @@
 """How the chart turns a config and values into a Serve config, and sizes the pods from it."""
 
-import math
 import re
 from importlib.metadata import version
 
@@ -51,6 +50,8 @@ def test_the_serve_config_is_the_shipped_one_with_two_of_each_cpu_stage(name):
         if stage["name"] in CPU_STAGES:
             stage["autoscaling_config"]["min_replicas"] = 2
             stage["max_replicas_per_node"] = 1
+        else:
+            stage["graceful_shutdown_timeout_s"] = 1_200
     assert serve_config(documents) == expected
     ServeDeploySchema.model_validate(expected)
     serve_variables = expected["controller_options"]["runtime_env"]["env_vars"]
@@ -76,11 +77,8 @@ def test_the_pods_and_the_volume_hold_every_replica(name):
     )
     assert per_pod * gpu["numOfHosts"] == ranks * len(placement["placement_group_bundles"])
     assert (gpu["numOfHosts"] == 1) == (strategy == "STRICT_PACK")
-    for bound in ("min", "max"):
-        replicas = [
-            stages[s]["autoscaling_config"][f"{bound}_replicas"] for s in engine_stages(settings)
-        ]
-        assert gpu[f"{bound}Replicas"] * ranks == sum(replicas)
+    least = [stages[s]["autoscaling_config"]["min_replicas"] for s in engine_stages(settings)]
+    assert gpu["replicas"] * ranks == sum(least)
 
     cores = {key: int(group["rayStartParams"]["num-cpus"]) for key, group in pods.items()}
     assert cores["gpu"] == cores["head"] == 0
@@ -101,8 +99,8 @@ def test_values_can_add_and_remove_the_prefill():
     added, removed = render("kimi", values), render("kimi-split", {"args": {"prefill": None}})
     for documents in (added, removed):
         validate(ConfigFile("rendered", serve_config(documents)))
-    assert groups(added)["gpu"]["minReplicas"] == 1 + 2, "two of these Prefills share a pod"
-    assert "Prefill" not in deployments(removed) and groups(removed)["gpu"]["minReplicas"] == 1
+    assert groups(added)["gpu"]["replicas"] == 1 + 2, "two of these Prefills share a pod"
+    assert "Prefill" not in deployments(removed) and groups(removed)["gpu"]["replicas"] == 1
 
 
 def test_values_can_set_false_change_a_type_and_remove_a_key():
@@ -121,11 +119,10 @@ def test_values_can_set_false_change_a_type_and_remove_a_key():
 @pytest.mark.parametrize(
     ("config", "engine", "gpu_pods"),
     [
-        ("kimi", {"num_replicas": 3}, (3, 3)),
-        ("kimi", {"num_replicas": 3, "max_surge_percent": 50}, (3, 3 + math.ceil(1.5))),
-        ("kimi", {"num_replicas": "auto"}, (1, 4)),
-        ("kimi", {"autoscaling_config": {"min_replicas": 0}}, (0, 4)),
-        ("replay", {"autoscaling_config": {"max_replicas": 2}, "max_surge_percent": 0}, (1, 2)),
+        ("kimi", {"num_replicas": 3}, 3),
+        ("kimi", {"num_replicas": "auto"}, 1),
+        ("kimi", {"autoscaling_config": {"min_replicas": 0}}, 0),
+        ("replay", {"autoscaling_config": {"max_replicas": 2}}, 1),
     ],
 )
 def test_serve_accepts_either_way_of_counting_replicas(config, engine, gpu_pods):
@@ -133,7 +130,7 @@ def test_serve_accepts_either_way_of_counting_replicas(config, engine, gpu_pods)
     documents = render(values={"config": config, "deployments": stages})
     ServeDeploySchema.model_validate(serve_config(documents))
     gpu = groups(documents)["gpu"]
-    assert (gpu["minReplicas"], gpu["maxReplicas"]) == gpu_pods
+    assert gpu["replicas"] == gpu_pods
     assert deployments(documents)["Ingress"]["num_replicas"] == 1
 
 
@@ -194,7 +191,6 @@ def test_a_gpu_pods_memory_holds_the_offload_tier(config, values, memory, shared
         (engine_values(max_model_length=8), 'args.engine has no key "max_model_length"'),
         ({"config": "kimi-offload", "gpu": {"sharedMemory": "64Gi"}}, "64Gi cannot hold 1000 GiB"),
         ({"config": "kimi-offload", "gpu": {"resources": {"memory": "1T"}}}, "1T cannot hold"),
-        (engine_values(data_parallel_size=2), "multiples of 2"),
         ({"args": {"prefill": {"min_token": 1}}}, 'args.prefill has no key "min_token"'),
         ({"args": {"prefill": {"engine": {"tp": 1}}}}, 'args.prefill.engine has no key "tp"'),
         ({"deployments": {"Prefill": {}}}, "none named Prefill"),

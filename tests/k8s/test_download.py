@@ -42,7 +42,8 @@ class Hub(BaseHTTPRequestHandler):
         elif re.match(r"/api/models/.+/tree/", path):
             body = [{"type": "file", "path": n, "size": 2, "oid": digest(n)} for n in FILES]
         elif match := re.fullmatch(r"/(.+)/resolve/(\w+)/(.+)", path):
-            body, headers = {}, {"X-Repo-Commit": match[2], "ETag": digest(match[3])}
+            commit = match[2] if len(match[2]) == 40 else digest(match[2])
+            body, headers = {}, {"X-Repo-Commit": commit, "ETag": digest(match[3])}
         else:
             return self.send_error(404)
         content = json.dumps(body).encode()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from app.ingress import metrics as ingress_metrics
+from app.ingress.telemetry import metrics as ingress_metrics
 from tests.k8s.chart import monitoring, panel_queries
 from tests.support import ROOT, program
 

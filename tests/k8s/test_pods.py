@@ -15,6 +15,7 @@ from tests.k8s.chart import (
     POD_SETTINGS,
     VARIANTS,
     container,
+    deployments,
     groups,
     mounts,
     of_kind,
@@ -162,6 +163,35 @@ def test_the_stop_hook_waits_for_replicas_and_for_the_proxy(title, tmp_path):
     command[-1] = stubs + command[-1].replace("/proc/", "")
     output = subprocess.check_output(command, cwd=tmp_path, text=True)
     assert output.split() == ["drain-node", "waited"]
+
+
+def test_a_pod_that_is_going_serves_until_its_replacement_has_loaded():
+    documents = render(values={"drainSeconds": 100, "gpu": {"loadSeconds": 900}})
+    gpu = groups(documents)["gpu"]
+    hook = container(gpu)["lifecycle"]["preStop"]["exec"]["command"][-1]
+    deadline = int(re.search(r"--deadline-remaining-seconds (\d+)", hook)[1])
+    assert deadline - deployments(documents)["Engine"]["graceful_shutdown_timeout_s"] == 900
+    assert gpu["template"]["spec"]["terminationGracePeriodSeconds"] > deadline
+
+
+@pytest.mark.parametrize(
+    ("config", "pods"),
+    [("kimi", 1), ("kimi-gang", 2), ("kimi-split", 2), ("kimi-k2-instruct", 1_000_000)],
+)
+def test_the_budget_keeps_every_pod_of_one_engine(config, pods):
+    budgets = of_kind(render(config), "PodDisruptionBudget")
+    kept = {budget["metadata"]["name"]: budget["spec"]["minAvailable"] for budget in budgets}
+    assert kept == {"kimi-head": 1, "kimi-cpu": 1, "kimi-gpu": pods}
+
+
+def test_the_download_first_checks_the_config_by_the_servers_rules():
+    job = tasks(render(values={"args": {"engine": {"tensor_parallel_size": 4}}}))["download"]
+    (check,) = job["template"]["spec"]["initContainers"]
+    environment = {entry["name"]: entry["value"] for entry in check["env"]}
+    environment["PATH"] = f"{BIN}:/usr/bin:/bin"
+    command = check["command"] + check["args"]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 2 and "decode_context_parallel_size is 8" in run.stderr, run.stderr
 
 
 def test_compile_caches_are_on_the_volume_unless_it_may_be_read_only():

@@ -52,7 +52,10 @@
 {{- end }}
 {{- include "kimi.merge" (list $deployment $changes) }}
 
-{{- if not (has $deployment.name (list "Engine" "Prefill")) }}
+{{- if has $deployment.name (list "Engine" "Prefill") }}
+{{- /* On a pod that is going, Serve stops a replica this long before the pod's deadline. */}}
+{{- $_ := merge $deployment (dict "graceful_shutdown_timeout_s" (int $.Values.drainSeconds)) }}
+{{- else }}
 {{- $replicas := include "kimi.replicas" $deployment | fromJson }}
 {{- if and $deployment.autoscaling_config (not (hasKey ($changes.autoscaling_config | default dict) "min_replicas")) }}
 {{- $_ := set $deployment.autoscaling_config "min_replicas" (min $replicas.max (max $replicas.min 2)) }}
@@ -75,8 +78,8 @@
 {{- end }}
 
 {{/*
-What the Engine and any Prefill need, as JSON: [{gpus, hosts, min, max}]. The unit is a replica, or a
-whole gang; `min` and `max` count units, and `max` includes a rollout's surge.
+What the Engine and any Prefill need, as JSON: [{name, gpus, hosts, ranks, min}]. The unit is a
+replica, or a whole gang, and `min` counts units.
 */}}
 {{- define "kimi.gpuNeeds" }}
 {{- $application := first (include "kimi.serveConfig" . | fromYaml).applications }}
@@ -96,16 +99,22 @@ whole gang; `min` and `max` count units, and `max` includes a rollout's surge.
 {{- if and (eq $pipeline 1) (mod (div $gpus $hosts) $tensor) }}
 {{- fail (printf "gpu.perNode: a tensor-parallel group of %d GPUs must fit on one node; lower args.engine.tensor_parallel_size and raise pipeline_parallel_size" $tensor) }}
 {{- end }}
-{{- $replicas := dict "min" $ranks "max" $ranks }}
-{{- if or .autoscaling_config (hasKey . "num_replicas") }}{{ $replicas = include "kimi.replicas" . | fromJson }}{{ end }}
-{{- if or (mod $replicas.min $ranks) (mod $replicas.max $ranks) }}
-{{- fail (printf "deployments.%s: each of a gang's %d ranks is a replica, so set its numbers of replicas to multiples of %d" .name $ranks $ranks) }}
-{{- end }}
-{{- $max := div $replicas.max $ranks }}
-{{- $surge := div (add (mul $max (.max_surge_percent | default 0)) 99) 100 }}
-{{- $needs = append $needs (dict "gpus" $gpus "hosts" $hosts "min" (div $replicas.min $ranks) "max" (add $max $surge)) }}
+{{- $min := div (add (include "kimi.replicas" . | fromJson).min $ranks -1) $ranks }}
+{{- $needs = append $needs (dict "name" .name "gpus" $gpus "hosts" $hosts "ranks" $ranks "min" $min) }}
 {{- end }}{{ end }}
 {{- toJson $needs }}
+{{- end }}
+
+{{/*
+The group of GPU pods, as JSON. It serves the Engine and the Prefill, and grows by the larger of their
+units: {gpus, hosts}. `least` of those hold one of each, and `min` the config's least numbers.
+*/}}
+{{- define "kimi.gpuUnits" }}
+{{- $needs := include "kimi.gpuNeeds" . | fromJsonArray }}
+{{- $gpus := 0 }}{{ $hosts := 1 }}{{ $min := 0 }}
+{{- range $needs }}{{ if gt (int .gpus) $gpus }}{{ $gpus = int .gpus }}{{ $hosts = int .hosts }}{{ end }}{{ end }}
+{{- range $needs }}{{ $fit := div $gpus .gpus }}{{ $min = add $min (div (add .min $fit -1) $fit) }}{{ end }}
+{{- dict "gpus" $gpus "hosts" $hosts "least" (len $needs) "min" $min | toJson }}
 {{- end }}
 
 {{- define "kimi.args" -}}

@@ -1,4 +1,32 @@
-{{/* The Ray cluster's three groups of pods. */}}
+{{/* The Ray cluster and its three groups of pods, without their numbers. */}}
+
+{{- define "kimi.cluster" -}}
+rayVersion: {{ quote .Values.rayVersion }}
+authOptions: {mode: token, secretName: {{ include "kimi.rayTokenSecret" . }}}
+enableInTreeAutoscaling: true
+autoscalerOptions:
+  version: v2
+  idleTimeoutSeconds: 300
+  {{- include "kimi.unprivileged" . | nindent 2 }}
+  env:
+    # The autoscaler replaces a pod that has not joined Ray in this time. Its default is an hour.
+    - name: RAY_AUTOSCALER_RECONCILE_ALLOCATE_STATUS_TIMEOUT_S
+      value: {{ .Values.modelVolume.waitSeconds | int | quote }}
+{{- with .Values.head.faultTolerance }}
+{{- if .redisAddress }}
+gcsFaultToleranceOptions:
+  redisAddress: {{ quote .redisAddress }}
+  {{- if .passwordSecret }}
+  redisPassword: {valueFrom: {secretKeyRef: {name: {{ .passwordSecret }}, key: password}}}
+  {{- end }}
+{{- end }}
+{{- end }}
+headGroupSpec:
+  {{- include "kimi.headGroup" . | nindent 2 }}
+workerGroupSpecs:
+  - {{ include "kimi.cpuGroup" . | indent 4 | trim }}
+  - {{ include "kimi.gpuGroup" . | indent 4 | trim }}
+{{- end }}
 
 {{- define "kimi.headGroup" -}}
 {{- $head := .Values.head -}}
@@ -36,14 +64,12 @@ template:
 {{- $_ := set $keys "KIMI_API_KEYS_FILE" "/etc/kimi-serve/keys/keys.yaml" }}
 {{- end -}}
 groupName: cpu
-minReplicas: {{ $cpu.minReplicas }}
-maxReplicas: {{ $cpu.maxReplicas }}
 rayStartParams: {num-cpus: {{ quote $cpu.cores }}, num-gpus: "0", object-store-memory: "536870912"}
 template:
   metadata:
     {{- include "kimi.podMetadata" (list $cpu $labels) | nindent 4 }}
   spec:
-    {{- include "kimi.workerPod" (list . $cpu $downloads "") | nindent 4 }}
+    {{- include "kimi.workerPod" (list . $cpu $downloads "" .Values.drainSeconds) | nindent 4 }}
     {{- if not $cpu.topologySpreadConstraints }}
     topologySpreadConstraints:
       - maxSkew: 1
@@ -55,7 +81,7 @@ template:
       - name: ray
         {{- include "kimi.image" . | nindent 8 }}
         {{- include "kimi.unprivileged" . | nindent 8 }}
-        {{- include "kimi.stopHook" . | nindent 8 }}
+        {{- include "kimi.stopHook" .Values.drainSeconds | nindent 8 }}
         {{- include "kimi.env" (list (include "kimi.rayVariables" . | fromYaml) $keys $cpu.env) | nindent 8 }}
         ports: [{name: serve, containerPort: 8000}, {name: metrics, containerPort: 8080}]
         resources:
@@ -78,15 +104,8 @@ template:
 
 {{- define "kimi.gpuGroup" -}}
 {{- $gpu := .Values.gpu }}
-{{- /* One group serves the Engine and the Prefill. It grows by the larger of their units. */}}
-{{- $needs := include "kimi.gpuNeeds" . | fromJsonArray }}
-{{- $gpus := 0 }}{{ $hosts := 1 }}{{ $min := 0 }}{{ $max := 0 }}
-{{- range $needs }}{{ if gt (int .gpus) $gpus }}{{ $gpus = int .gpus }}{{ $hosts = int .hosts }}{{ end }}{{ end }}
-{{- range $needs }}
-{{- $fit := div $gpus .gpus }}
-{{- $min = add $min (div (add .min $fit -1) $fit) }}
-{{- $max = add $max (div (add .max $fit -1) $fit) }}
-{{- end }}
+{{- $units := include "kimi.gpuUnits" . | fromJson }}{{ $gpus := int $units.gpus }}{{ $hosts := int $units.hosts }}
+{{- $stopSeconds := add .Values.drainSeconds ($gpu.loadSeconds | default 1800) }}
 {{- $memory := include "kimi.gpuMemory" . | fromJson }}
 {{- $devices := dict $gpu.resourceName (div $gpus $hosts) }}
 {{- if $gpu.rdma.enabled }}{{ $_ := set $devices $gpu.rdma.resourceName $gpu.rdma.count }}{{ end }}
@@ -102,8 +121,6 @@ template:
 {{- end }}
 {{- end -}}
 groupName: gpu
-minReplicas: {{ $min }}
-maxReplicas: {{ $max }}
 numOfHosts: {{ $hosts }}
 # An Engine asks Ray for no CPU and every other stage does, so none of those lands here.
 rayStartParams: {num-cpus: "0", num-gpus: {{ div $gpus $hosts | quote }}, object-store-memory: "4294967296"}
@@ -111,11 +128,11 @@ template:
   metadata:
     {{- include "kimi.podMetadata" (list $gpu (dict "kimi-serve/release" .Release.Name "kimi-serve/group" "gpu")) | nindent 4 }}
   spec:
-    {{- include "kimi.workerPod" (list . $gpu (include "kimi.downloads" . | fromJsonArray) $cache) | nindent 4 }}
+    {{- include "kimi.workerPod" (list . $gpu (include "kimi.downloads" . | fromJsonArray) $cache $stopSeconds) | nindent 4 }}
     containers:
       - name: ray
         {{- include "kimi.image" . | nindent 8 }}
-        {{- include "kimi.stopHook" . | nindent 8 }}
+        {{- include "kimi.stopHook" $stopSeconds | nindent 8 }}
         {{- if $isRoot }}
         # Kubernetes makes an added capability effective only for root.
         securityContext:

@@ -68,7 +68,7 @@ must have the variables that the config gives it. */}}
 {{- define "kimi.rayVariables" -}}
 {{ (include "kimi.serveConfig" . | fromYaml).controller_options.runtime_env.env_vars | toYaml }}
 RAY_USAGE_STATS_ENABLED: "0"
-VLLM_NO_USAGE_STATS: "1"
+RAY_USAGE_STATS_REPORT_URL: none  # or Ray would report that it does not report
 HF_HUB_CACHE: /models/hub
 HF_HUB_OFFLINE: "1"
 {{- end }}
@@ -78,12 +78,12 @@ HF_HUB_OFFLINE: "1"
 {"valueFrom": {"secretKeyRef": {"name": {{ include "kimi.apiKeySecret" . | quote }}, "key": "keys"}}}
 {{- end }}
 
-{{/* Takes (list $ GROUP DOWNLOADS CACHE-FOLDER). Holds a worker back until its files are there. */}}
+{{/* Takes (list $ GROUP DOWNLOADS CACHE-FOLDER STOP-SECONDS). Holds a worker back until its files are there. */}}
 {{- define "kimi.workerPod" -}}
 {{- $ := index . 0 }}{{ $downloads := index . 2 }}{{ $cache := index . 3 -}}
 {{ include "kimi.pod" (list $ (index . 1)) }}
 automountServiceAccountToken: false
-terminationGracePeriodSeconds: {{ add $.Values.drainSeconds 30 }}
+terminationGracePeriodSeconds: {{ add (index . 4) 30 }}
 {{- if or $.Values.modelVolume.download $cache }}
 initContainers:
   - name: wait-for-files
@@ -111,6 +111,7 @@ initContainers:
 {{/*
 Ray ends a node at once on SIGTERM. This stop hook first has Serve move the node's replicas, and
 waits for them and for the node's proxy, which also carries streams of other pods' replicas.
+It takes the seconds that all this may last.
 */}}
 {{- define "kimi.stopHook" -}}
 lifecycle:
@@ -121,7 +122,7 @@ lifecycle:
         - -c
         - >-
           ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message "pod deleted"
-          --deadline-remaining-seconds {{ int .Values.drainSeconds }} &&
+          --deadline-remaining-seconds {{ int . }} &&
           while grep -qsE '^ray::(ServeReplica|RayWorker|HAProxyManager|ProxyActor)' /proc/[0-9]*/cmdline;
           do sleep 2; done
 {{- end }}

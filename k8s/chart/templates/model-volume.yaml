@@ -11,6 +11,18 @@ metadata:
 spec:
   {{- include "kimi.taskPod" . | nindent 2 }}
   restartPolicy: OnFailure
+  initContainers:
+    # The server's own rules, before hours of download.
+    - name: check
+      {{- include "kimi.image" . | nindent 6 }}
+      {{- include "kimi.unprivileged" . | nindent 6 }}
+      command: [bash, -ec, 'exec kimi-serve check <(printenv SERVE_CONFIG) "$@"', check]
+      args: [--gpus-per-node={{ .Values.gpu.perNode }}]
+      {{- include "kimi.env" (list (omit $variables "HF_HUB_CACHE") $volume.env (dict "SERVE_CONFIG" (include "kimi.serveConfig" .))) | nindent 6 }}
+      resources: {requests: {cpu: "1", memory: 4Gi}, limits: {memory: 8Gi}}
+      volumeMounts:
+        - {name: models, mountPath: /models, readOnly: true}
+        {{- include "kimi.items" .Values.cpu.extraVolumeMounts | nindent 8 }}
   containers:
     - name: download
       {{- include "kimi.image" . | nindent 6 }}

@@ -2,13 +2,24 @@
 {{- if not (regexMatch "^[a-z][-a-z0-9]{0,39}$" .Release.Name) }}
 {{- fail "KubeRay needs a release name of at most 40 letters, digits and dashes, starting with a letter" }}
 {{- end }}
+{{- $config := include "kimi.serveConfig" . | fromYaml }}
+{{- $cluster := include "kimi.cluster" . | fromYaml }}
+{{- $cpu := first $cluster.workerGroupSpecs }}{{ $gpu := last $cluster.workerGroupSpecs }}
+{{- /* KubeRay overlooks a change of tolerations, but not of this annotation. */}}
+{{- $digest := toJson $cluster | sha256sum }}
+{{- $_ := merge $cluster.headGroupSpec.template.metadata (dict "annotations" (dict "kimi-serve/cluster" $digest)) }}
+{{- $_ = set $cpu "minReplicas" .Values.cpu.minReplicas }}{{ $_ = set $cpu "maxReplicas" .Values.cpu.maxReplicas }}
+{{- /* It never changes a running cluster's bounds, so Serve's numbers of replicas alone limit these pods. */}}
+{{- $_ = set $gpu "minReplicas" 0 }}{{ $_ = set $gpu "maxReplicas" 1000 }}
+{{- $_ = set $gpu "replicas" (include "kimi.gpuUnits" . | fromJson).min }}
+{{- include "kimi.followRunningRelease" (list . $config $digest) }}
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
   name: {{ .Release.Name }}
 spec:
   serveConfigV2: |
-    {{- include "kimi.serveConfig" . | nindent 4 }}
+    {{- toYaml $config | nindent 4 }}
   excludeHeadPodFromServeSvc: true
   upgradeStrategy: {type: {{ .Values.upgradeStrategy }}}
   rayClusterDeletionDelaySeconds: {{ int .Values.drainSeconds }}
@@ -22,28 +33,4 @@ spec:
       # with that pod, where failover cannot resume it.
       ports: [{name: serve, port: 8000, targetPort: serve}]
   rayClusterConfig:
-    rayVersion: {{ quote .Values.rayVersion }}
-    authOptions: {mode: token, secretName: {{ include "kimi.rayTokenSecret" . }}}
-    enableInTreeAutoscaling: true
-    autoscalerOptions:
-      version: v2
-      idleTimeoutSeconds: 300
-      {{- include "kimi.unprivileged" . | nindent 6 }}
-      env:
-        # The autoscaler replaces a pod that has not joined Ray in this time. Its default is an hour.
-        - name: RAY_AUTOSCALER_RECONCILE_ALLOCATE_STATUS_TIMEOUT_S
-          value: {{ .Values.modelVolume.waitSeconds | int | quote }}
-    {{- with .Values.head.faultTolerance }}
-    {{- if .redisAddress }}
-    gcsFaultToleranceOptions:
-      redisAddress: {{ quote .redisAddress }}
-      {{- if .passwordSecret }}
-      redisPassword: {valueFrom: {secretKeyRef: {name: {{ .passwordSecret }}, key: password}}}
-      {{- end }}
-    {{- end }}
-    {{- end }}
-    headGroupSpec:
-      {{- include "kimi.headGroup" . | nindent 6 }}
-    workerGroupSpecs:
-      - {{ include "kimi.cpuGroup" . | indent 8 | trim }}
-      - {{ include "kimi.gpuGroup" . | indent 8 | trim }}
+    {{- toYaml $cluster | nindent 4 }}

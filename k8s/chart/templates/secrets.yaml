@@ -7,6 +7,7 @@ apiVersion: v1
 kind: Secret
 metadata:
   name: {{ $name }}
+  annotations: {helm.sh/resource-policy: keep}  # clients hold the key, so an uninstall keeps it
 data:
   {{- /* An upgrade keeps the value that is in use. */}}
   {{ $key }}: {{ dig "data" $key (randAlphaNum 48 | b64enc) (lookup "v1" "Secret" $.Release.Namespace $name) }}
