@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,7 @@ logger = logging.getLogger("ray.serve")
 SKIP_VARIABLE = "KIMI_SKIP_NODE_CHECKS"
 MIN_SHARED_MEMORY = 256 << 20  # one of vLLM's message queues takes 240 MiB
 AMPLE_SHARED_MEMORY = 8 * GIB  # a queue for each rank, NCCL's buffers and Ray's object store
+RELEASE_S = 300  # for the kernel to free the offload tier of an Engine that has just stopped
 MIN_LOCKABLE = GIB  # container runtimes give either a few MiB or no limit
 SIZE_TOLERANCE = 0.05  # of a checkpoint's estimated size
 
@@ -42,6 +44,7 @@ def check_node(settings: EngineSettings) -> None:
     """Logs each warning, and raises ConfigError with the fix for all that cannot work."""
     if not settings.needs_gpus or os.environ.get(SKIP_VARIABLE) == "1":
         return
+    _wait_for_shared_memory(_shared_offload_bytes(settings) + MIN_SHARED_MEMORY)
     failures = []
     for subject, verdict, text in examine(settings, inspect_node()):
         if verdict is Verdict.WARN:
@@ -51,6 +54,17 @@ def check_node(settings: EngineSettings) -> None:
     if failures:
         heading = f"this node cannot run {settings.model} (to try anyway, set {SKIP_VARIABLE}=1):"
         raise ConfigError("\n".join([heading, *failures]))
+
+
+def _wait_for_shared_memory(needed: int) -> None:
+    """vLLM kills its workers without waiting for them, so their memory can outlast the replica."""
+    for waited in range(RELEASE_S):
+        usage = shutil.disk_usage("/dev/shm")
+        if not usage.free < needed <= usage.total:
+            return
+        if not waited:
+            logger.warning("Waiting up to %d s for room in /dev/shm.", RELEASE_S)
+        time.sleep(1)
 
 
 def examine(settings: EngineSettings, node: Node) -> list[Finding]:
@@ -194,11 +208,7 @@ def _memory(settings: EngineSettings, node: Node) -> Iterator[Finding]:
             "GiB. Lower kv_offloading_size, or raise the container's memory limit.",
         )
 
-    # Under the Ray executor, vLLM wants room for the whole offload tier on every node.
-    connector = (engine.get("kv_transfer_config") or {}).get("kv_connector")
-    is_simple = os.environ.get("VLLM_USE_SIMPLE_KV_OFFLOAD") == "1"  # it pins private memory
-    is_shared = is_native and not is_simple and connector in (None, "OffloadingConnector")
-    tier = offload if is_shared else 0
+    tier = _shared_offload_bytes(settings)
     spare = node.free_shared_memory_bytes - tier
     found = f"{node.free_shared_memory_bytes / GIB:.1f} GiB free in /dev/shm"
     found += f", and KV offload takes {tier / GIB:.0f} GiB." if tier else "."
@@ -212,6 +222,16 @@ def _memory(settings: EngineSettings, node: Node) -> Iterator[Finding]:
             f"{found} Run `mount -o remount,size={size}G /dev/shm`, pass `--shm-size {size}g` to "
             "Docker, or raise the chart's gpu.sharedMemory.",
         )
+
+
+def _shared_offload_bytes(settings: EngineSettings) -> int:
+    """Under the Ray executor, vLLM wants room for the whole offload tier on every node."""
+    engine = settings.engine
+    is_native = engine.get("kv_offloading_backend", "native") == "native"
+    connector = (engine.get("kv_transfer_config") or {}).get("kv_connector")
+    is_simple = os.environ.get("VLLM_USE_SIMPLE_KV_OFFLOAD") == "1"  # it pins private memory
+    is_shared = is_native and not is_simple and connector in (None, "OffloadingConnector")
+    return offload_bytes(engine) if is_shared else 0
 
 
 def _rdma(settings: EngineSettings, node: Node) -> Iterator[Finding]:

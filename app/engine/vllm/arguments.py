@@ -94,8 +94,10 @@ def engine_config(settings: Settings, **rank_arguments: object) -> "VllmConfig":
     from vllm.usage.usage_lib import UsageContext
 
     from app.engine.vllm.images import make_room_for_any_image
+    from app.engine.vllm.pins import pinned_revisions
 
     try:
+        arguments |= pinned_revisions(arguments)
         config = AsyncEngineArgs(**arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
     except LocalEntryNotFoundError as error:
         raise ConfigError(

@@ -1,5 +1,6 @@
 """The node checks: their rules on described nodes, and their probes on this machine."""
 
+import contextlib
 import dataclasses
 import os
 import shutil
@@ -161,6 +162,26 @@ def test_an_engine_stops_with_every_failure_and_logs_the_warnings(monkeypatch):
     monkeypatch.setenv("KIMI_SKIP_NODE_CHECKS", "1")
     check_node(settings_for())
     assert len(warnings) == 1, "neither looked at the node"
+
+
+@pytest.mark.parametrize(("total_gib", "waits"), [(1_100, 3), (900, 0)])
+def test_an_engine_waits_for_the_last_ones_offload_tier_if_there_can_be_room(
+    total_gib, waits, disk, monkeypatch
+):
+    disk.total, disk.free, slept = total_gib * GIB, 0, []
+
+    def free_some(seconds):
+        slept.append(seconds)
+        disk.free += 350 * GIB
+
+    def node():
+        return dataclasses.replace(GOOD_NODE, free_shared_memory_bytes=disk.free)
+
+    monkeypatch.setattr(preflight.time, "sleep", free_some)
+    monkeypatch.setattr(preflight, "inspect_node", node)
+    with contextlib.nullcontext() if waits else pytest.raises(ConfigError, match="remount"):
+        check_node(settings_for("/models/Kimi-K2.6", OFFLOAD))
+    assert len(slept) == waits
 
 
 # NVIDIA's management library, for four H200 GPUs on a driver that is too old.
