@@ -142,7 +142,7 @@ def test_a_gang_and_a_split_span_two_nodes(launcher, config, engine):
     values = {"args": args | {"engine": engine}, "gpu": {"perNode": gpus}, "deployments": stages}
     documents = render(config, values)
     pods = groups(documents)
-    assert pods["gpu"]["minReplicas"] * pods["gpu"]["numOfHosts"] == len(GPUS)
+    assert pods["gpu"]["replicas"] * pods["gpu"]["numOfHosts"] == len(GPUS)
     server = launcher.fresh(variables(pods["head"]))
     head = server.start_head(*(f"--{k}={v}" for k, v in start_parameters(pods["head"]).items()))
     for address in GPUS:
