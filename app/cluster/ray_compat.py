@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import ray
@@ -18,6 +18,7 @@ from ray.serve._private.controller import ServeController
 from ray.serve.context import _set_request_context
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
+from starlette.types import Message, Send
 
 from app.protocol.stream import Outcome
 from app.transport.deployment import CallInterrupted
@@ -48,6 +49,25 @@ class ServeDeployment:
             raise CallInterrupted(Outcome.LOST) from None
         except DeploymentUnavailableError:
             raise CallInterrupted(Outcome.NO_REPLICA) from None
+
+
+def keeping_our_request_id(send: Send) -> Send:
+    """Serve's middleware would add the caller's `x-request-id` to a response, beside ours."""
+
+    def send_sealed(message: Message) -> Awaitable[None]:
+        return send(_Sealed(message) if message["type"] == "http.response.start" else message)
+
+    return send_sealed
+
+
+class _Sealed(dict[str, Any]):
+    """An ASGI message that ignores edits."""
+
+    def __setitem__(self, key: str, value: object) -> None:
+        pass
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (list(self.items()),)  # Ray's Python proxy pickles it
 
 
 def set_request_id(request_id: str) -> None:

@@ -19,6 +19,11 @@ class Worker:
         """The time in which the worker's steps pass."""
         return Clock()
 
+    @property
+    def modelled_gpu(self) -> str:
+        """The GPU whose speed the worker imitates, if it does."""
+        return ""
+
     def engine_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The last word on vLLM's arguments, as JSON values. It comes before vLLM is imported."""
         return arguments

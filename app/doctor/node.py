@@ -64,6 +64,11 @@ def inspect_node() -> Node:
     )
 
 
+def gpu_name() -> str:
+    driver = _driver()
+    return driver.gpus[0].name if isinstance(driver, Driver) and driver.gpus else ""
+
+
 def _driver() -> Driver | NoDriver:
     import pynvml  # comes with vLLM's CUDA build
 

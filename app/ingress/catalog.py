@@ -7,6 +7,8 @@ from importlib.metadata import PackageNotFoundError, version
 from app.config.settings import Settings
 from app.protocol.conversation import Json
 from app.protocol.errors import ApiError, ErrorCode
+from app.protocol.messages import EngineInfo
+from app.sizing.hardware import reported_arguments
 
 
 class Catalog:
@@ -50,6 +52,18 @@ class Catalog:
             and not settings.engine.get("language_model_only"),
             "supports_video_in": False,
             "supports_reasoning": family.thinks != "never",
+        }
+
+    def engine(self, info: EngineInfo | None) -> Json | None:
+        """What `kimi-serve verify` needs to predict speeds, and to reach the host tier."""
+        if info is None:
+            return None
+        return {
+            "gpu": info.gpu,
+            "replicas": info.replicas,
+            "gpu_cache_tokens": info.gpu_cache_tokens,
+            "host_cache_tokens": info.host_cache_tokens,
+            "arguments": reported_arguments(self._settings.engine),
         }
 
 

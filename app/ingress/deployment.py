@@ -2,10 +2,9 @@
 
 import asyncio
 
+from ray import serve
 from ray.serve.handle import DeploymentHandle
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from app.cluster.ray_compat import ServeDeployment, node_address
 from app.config.settings import Settings
@@ -19,16 +18,7 @@ from app.util import process, tracing
 __all__ = ["MAX_OPEN_REQUESTS", "Ingress"]
 
 
-class _AsgiResponse(Response):
-    """Serve calls a response with the raw ASGI arguments, which skips a framework's overhead."""
-
-    def __init__(self, application: ASGIApp) -> None:
-        self._application = application
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._application(scope, receive, send)
-
-
+@serve.ingress()
 class Ingress:
     async def __init__(  # type: ignore[misc]
         self, settings: Settings, renderer: DeploymentHandle, parser: DeploymentHandle
@@ -46,8 +36,8 @@ class Ingress:
         )
         self._loops = [asyncio.create_task(loop) for loop in loops]
 
-    async def __call__(self, request: Request) -> Response:
-        return _AsgiResponse(self._application)
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._application
 
     async def receive_report(self, report: Report) -> None:
         self._application.quotas.receive(report)

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from app.config.settings import Settings
-from app.ingress.access.capacity import Admission
+from app.ingress.access.capacity import Capacity
 from app.ingress.access.quotas import Quotas
 from app.ingress.stages import Stages
 from app.ingress.telemetry.metrics import IngressMetrics
@@ -19,7 +19,7 @@ class Pipeline:
     def __init__(
         self, settings: Settings, stages: Stages, quotas: Quotas, metrics: IngressMetrics
     ) -> None:
-        self.admission = Admission()
+        self.capacity = Capacity()
         self._settings, self._stages = settings, stages
         self._quotas, self._metrics = quotas, metrics
 
@@ -42,26 +42,29 @@ class Pipeline:
     async def _admit(self, request: RequestRecord) -> AsyncIterator[Submission]:
         """Reads the body, then holds a place under the key's quotas and this replica's limits."""
         exchange, key, settings = request.exchange, request.key, self._settings
-        with self.admission.upload(key.name):
-            body = await exchange.body(settings.limits.body_bytes, settings.upload_timeout_s)
-            request.end_step("upload")
+        limit, timeout_s = settings.limits.body_bytes, settings.upload_timeout_s
+        with self.capacity.memory(key.name) as request.hold_bytes:
+            with self.capacity.upload(key.name):
+                body = await exchange.body(limit, timeout_s, request.hold_bytes)
+                request.end_step("upload")
+                try:
+                    await self._quotas.acquire(key)
+                finally:
+                    exchange.response_headers += self._quotas.headers(key)
             try:
-                await self._quotas.acquire(key)
+                if key.max_open_requests:
+                    request.end_step("quota")
+                with self.capacity.ticket(key.name, body, bool(request.session_names)):
+                    submission = Submission(request.context, request.api, body)
+                    del body
+                    yield submission
             finally:
-                exchange.response_headers += self._quotas.headers(key)
-        try:
-            if key.max_open_requests:
-                request.end_step("quota")
-            with self.admission.ticket(key.name, body, bool(request.session_names)):
-                submission = Submission(request.context, request.api, body)
-                del body
-                yield submission
-        finally:
-            self._quotas.release(key)
+                self._quotas.release(key)
 
     async def _render(self, request: RequestRecord, submission: Submission) -> Job:
         job = await self._stages.render(submission, request.progress)
         submission.body = b""  # it can be megabytes, and the reply can take minutes
+        request.hold_bytes(0)
         request.end_step("render")
         request.adaptations = job.adaptations
         if job.adaptations:
@@ -86,5 +89,5 @@ class Pipeline:
                 and request.progress.phase is Phase.NEW
                 and job.priority == request.key.priority
             ):
-                self.admission.engines_refused(request.key.name)
+                self.capacity.engines_refused(request.key.name)
             raise

@@ -5,6 +5,7 @@ import contextlib
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from app.admission.gate import Gate, OwnerClient
 from app.config.settings import Settings
@@ -50,7 +51,7 @@ class ParserService:
             except CallInterrupted:
                 info = None
             if info or not route.untried:
-                return info
+                return info and replace(info, replicas=len(route.replicas))
 
     async def ready(self, route: Route) -> None:
         """Readiness probe: any reply means that the replica is up."""

@@ -103,6 +103,10 @@ class EngineInfo(Struct):
     context_length: int
     cache_tokens: int
     state_tokens: int = 0  # the cache that a hybrid model's conversation takes besides its tokens
+    gpu_cache_tokens: int = 0
+    host_cache_tokens: int = 0
+    gpu: str = ""  # the name of the first on its node
+    replicas: int = 1  # how many Engines the Parser that asked could reach
 
 
 class Failure(Struct, array_like=True):

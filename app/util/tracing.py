@@ -8,75 +8,48 @@ an error's message, which may quote the request.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
+
+from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 if TYPE_CHECKING:
-    from opentelemetry import trace
     from opentelemetry.sdk.trace import TracerProvider
 
 Attributes = Mapping[str, str | int | float | bool | list[str]]
+NO_SPAN: AbstractContextManager[Span] = nullcontext(INVALID_SPAN)
+_PROPAGATOR = TraceContextTextMapPropagator()
 
 
-class Span:
-    """A span that records nothing. Use it in a `with` block."""
-
-    traceparent = ""  # what a child span takes as its parent
-
-    def __bool__(self) -> bool:
-        """Whether the span is recorded, and so whether to gather its attributes."""
-        return bool(self.traceparent)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        pass
-
-    def set(self, attributes: Attributes) -> None:
-        pass
-
-    def fail(self, error_type: str) -> None:
-        pass
-
-
-class _RecordedSpan(Span):
-    def __init__(self, recorded: "trace.Span") -> None:
-        self._span = recorded
-        ids = recorded.get_span_context()
-        self.traceparent = f"00-{ids.trace_id:032x}-{ids.span_id:016x}-{ids.trace_flags:02x}"
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception):  # a cancellation is not an error
-            self.fail(str(getattr(error, "code", None) or type(error).__name__))
-        self._span.end()
-
-    def set(self, attributes: Attributes) -> None:
-        self._span.set_attributes(attributes)
-
-    def fail(self, error_type: str) -> None:
-        from opentelemetry.trace import StatusCode
-
-        self._span.set_attribute("error.type", error_type)
-        self._span.set_status(StatusCode.ERROR)
-
-
-NO_SPAN = Span()
-
-
-def span(stage: str, traceparent: str) -> Span:
+def span(stage: str, traceparent: str) -> AbstractContextManager[Span]:
     """One stage's part in a request, such as `span("Parser", context.traceparent)`."""
-    return _start(stage, stage, {"traceparent": traceparent}) if traceparent else NO_SPAN
+    if not (traceparent and (provider := start_exporter())):
+        return NO_SPAN
+    return _recorded(provider, stage, stage, {"traceparent": traceparent})
 
 
-def request_span(name: str, headers: Mapping[bytes, bytes]) -> Span:
+def request_span(name: str, headers: Mapping[bytes, bytes]) -> AbstractContextManager[Span]:
     """The span of a whole request. It joins the caller's trace, if the headers name one."""
-    if not start_exporter():
+    if not (provider := start_exporter()):
         return NO_SPAN
     names = ("traceparent", "tracestate")
     carrier = {name: headers.get(name.encode(), b"").decode("latin-1") for name in names}
-    return _start(name, "Ingress", carrier)
+    return _recorded(provider, name, "Ingress", carrier)
+
+
+def traceparent_of(parent: Span) -> str:
+    carrier: dict[str, str] = {}
+    if parent.is_recording():
+        _PROPAGATOR.inject(carrier, set_span_in_context(parent))
+    return carrier.get("traceparent", "")
+
+
+def fail(failed: Span, error_type: str) -> None:
+    failed.set_attribute("error.type", error_type)
+    failed.set_status(StatusCode.ERROR)
 
 
 @cache
@@ -112,16 +85,18 @@ def _exporter_variable(name: str) -> str | None:
     return get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or get(f"OTEL_EXPORTER_OTLP_{name}")
 
 
-def _start(name: str, stage: str, carrier: dict[str, str]) -> Span:
-    if (provider := start_exporter()) is None:
-        return NO_SPAN
-    from opentelemetry.trace import SpanKind
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
+@contextmanager
+def _recorded(
+    provider: "TracerProvider", name: str, stage: str, carrier: dict[str, str]
+) -> Iterator[Span]:
+    """OpenTelemetry's own context manager would record an error's message."""
     started = provider.get_tracer("kimi-serve").start_span(
-        name,
-        context=TraceContextTextMapPropagator().extract(carrier),
-        kind=SpanKind.SERVER,
-        attributes={"kimi.stage": stage},
+        name, _PROPAGATOR.extract(carrier), SpanKind.SERVER, {"kimi.stage": stage}
     )
-    return _RecordedSpan(started) if started.is_recording() else NO_SPAN
+    try:
+        yield started
+    except Exception as error:
+        fail(started, str(getattr(error, "code", None) or type(error).__name__))
+        raise
+    finally:
+        started.end()

@@ -22,6 +22,7 @@ from vllm.v1.metrics.stats import RequestStateStats
 from vllm.v1.outputs import LogprobsLists
 
 from app.config.settings import Settings
+from app.doctor.node import gpu_name
 from app.engine.core import SchedulerLoad, Sequence
 from app.engine.vllm.block_hashes import BlockHasher
 from app.engine.vllm.cache_size import cache_size, state_tokens
@@ -99,9 +100,13 @@ class Client:
             self.shutdown()
             problem = f"The model did not load within {timeout_s:g} s (args.load_timeout_s)."
             raise RuntimeError(problem) from None
+        cache = cache_size(self._config)
         self.info = EngineInfo(
             context_length=self._config.model_config.max_model_len,
-            cache_tokens=cache_size(self._config).tokens,
+            cache_tokens=cache.tokens,
+            gpu_cache_tokens=cache.gpu_tokens,
+            host_cache_tokens=cache.offload_tokens,
+            gpu=self._settings.modelled_gpu or (gpu_name() if self._settings.needs_gpus else ""),
             state_tokens=state_tokens(self._core.get_kv_cache_group_metadata()),
         )
         hash_config = await prefix_hash_config(self._core)

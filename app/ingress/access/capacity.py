@@ -1,4 +1,4 @@
-"""How many requests one Ingress replica holds, and its early refusal of a flood.
+"""How many requests and bytes one Ingress replica holds, and its early refusal of a flood.
 
 The Engines decide who is served, but they see a request only after it has been rendered, and
 rendering a flood just to refuse it would delay everybody. So when the Engines have just refused a
@@ -12,10 +12,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
-from app.protocol.errors import overloaded
+from app.protocol.errors import ApiError, ErrorCode, overloaded
 
 MAX_OPEN_REQUESTS = 4_000
 MAX_UPLOADS, MAX_UPLOADS_PER_KEY = 3_500, 2_000
+# Of bodies that are not yet rendered. Each is copied twice on its way to the Renderer, and the
+# chart gives a pod 8 GiB.
+MAX_BYTES, MAX_BYTES_PER_KEY = 1_024 << 20, 512 << 20
 # Room can also appear unseen, through another replica or a new Engine. So some requests go through
 # as probes, and their number doubles at this interval until one is refused.
 PROBE_DOUBLING_S = 0.25
@@ -38,24 +41,46 @@ class _Tally:
 
     @contextmanager
     def one_more(self, key: str) -> Iterator[None]:
-        self.total += 1
-        self.by_key[key] += 1
+        self.add(key, 1)
         try:
             yield
         finally:
-            self.total -= 1
-            self.by_key[key] -= 1
+            self.add(key, -1)
+
+    def add(self, key: str, amount: int) -> None:
+        self.total += amount
+        self.by_key[key] += amount
 
 
-class Admission:
+class Capacity:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._open, self._uploads = _Tally(), _Tally()
+        self._open, self._uploads, self._bytes = _Tally(), _Tally(), _Tally()
         self._refusals: dict[str, _Refusal] = {}
 
     @property
     def open(self) -> int:
         return self._open.total
+
+    @contextmanager
+    def memory(self, key: str) -> Iterator[Callable[[int], None]]:
+        """Gives one request a function by which it says how many bytes it holds now. That refuses
+        the request if it grows past the budget, unless it is alone."""
+        held = 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            tally, more, held = self._bytes, size - held, size
+            tally.add(key, more)
+            over_in_all = tally.total > max(MAX_BYTES, size)
+            if more > 0 and (over_in_all or tally.by_key[key] > max(MAX_BYTES_PER_KEY, size)):
+                message = "The server is receiving too many large requests at once. Retry shortly."
+                raise ApiError(429, message, "body", ErrorCode.OVERLOADED)
+
+        try:
+            yield hold
+        finally:
+            hold(0)
 
     def upload(self, key: str) -> AbstractContextManager[None]:
         """Counts an upload. It is not an open request, so a stalled one keeps nobody out."""

@@ -24,7 +24,8 @@ from app.ingress.access.keys import Key, Keys
 from app.ingress.http.exchange import Headers
 from app.protocol.errors import ApiError, ErrorCode
 
-PEER_EXPIRY_S = 6.0
+PEER_EXPIRY_S = 6.0  # a silent replica's open requests count for so long
+PEER_MEMORY_S = 120.0  # and its charges are remembered for so long, in case it was only frozen
 # A client that keeps exactly `max_open_requests` open must not be refused just because another
 # replica has yet to report the end of its last request.
 OPEN_GRACE_S = 1.0
@@ -39,6 +40,7 @@ class Report(Struct):
     open_requests: dict[str, int]
     charged: dict[str, int]  # tokens since the replica started, so a lost report loses nothing
     levels: dict[str, float]  # of the buckets, for a replica that has just started
+    heard: dict[str, dict[str, int]]  # the other replicas' `charged` that those levels include
 
 
 class OverQuota(ApiError):
@@ -105,6 +107,7 @@ class Quotas:
             open_requests={key.name: count for key in keys if (count := self._open[key.name])},
             charged=dict(self._charged),
             levels={key.name: level for key in keys if (level := self._level(key))},
+            heard={name: peer.report.charged for name, peer in self._peers.items()},
         )
 
     def receive(self, report: Report) -> None:
@@ -114,12 +117,24 @@ class Quotas:
         if peer:
             for name, total in report.charged.items():
                 self._fill(name, total - peer.report.charged.get(name, 0))
-        else:  # one of the two replicas is new, and the other's buckets hold the history
-            for name, level in report.levels.items():
-                if key := self._keys.by_name.get(name):
-                    self._fill(name, level - self._level(key))
+        else:
+            self._merge_first_report(report)
         self._peers[report.replica] = _Peer(report, now)
-        self._peers = {r: p for r, p in self._peers.items() if now - p.heard_at < PEER_EXPIRY_S}
+        self._peers = {r: p for r, p in self._peers.items() if now - p.heard_at < PEER_MEMORY_S}
+
+    def _merge_first_report(self, report: Report) -> None:
+        """Either replica may be new, and each may have charges that the other has not heard of.
+        Some of those have drained, so each side's sum is an upper bound."""
+        ours = {name: peer.report.charged for name, peer in self._peers.items()}
+        ours[self._replica] = self._charged
+        theirs = report.heard | {report.replica: report.charged}
+        for name, their_level in report.levels.items():
+            if key := self._keys.by_name.get(name):
+                level = self._level(key)
+                together = min(
+                    level + _unheard(name, theirs, ours), their_level + _unheard(name, ours, theirs)
+                )
+                self._fill(name, max(their_level, together) - level)
 
     def _open_everywhere(self, key: Key) -> int:
         expired = self._clock() - PEER_EXPIRY_S
@@ -139,6 +154,14 @@ class Quotas:
             return False
         self._buckets[name] = self._level(key) + tokens, self._clock()
         return True
+
+
+def _unheard(key: str, known: dict[str, dict[str, int]], to: dict[str, dict[str, int]]) -> int:
+    """The tokens charged to a key that one replica knows of, and another does not."""
+    return sum(
+        max(0, charged.get(key, 0) - to.get(replica, {}).get(key, 0))
+        for replica, charged in known.items()
+    )
 
 
 def _rate_limit_headers(unit: str, limit: int, used: float, reset_s: int) -> Headers:

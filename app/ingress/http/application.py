@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 import logging
 
-from starlette.types import Receive, Scope, Send
+from opentelemetry.trace import Span
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.api.registry import APIS
-from app.cluster.ray_compat import set_request_id
+from app.cluster.ray_compat import keeping_our_request_id, set_request_id
 from app.config.settings import Settings
 from app.ingress.access.keys import Keys
 from app.ingress.access.quotas import Quotas
-from app.ingress.http.cors import Cors
 from app.ingress.http.exchange import Exchange, SlowClient
 from app.ingress.http.routes import Route, Routes
 from app.ingress.pipeline import Pipeline
@@ -34,20 +35,28 @@ class Application:
         self._settings, self._metrics = settings, IngressMetrics()
         self._pipeline = Pipeline(settings, stages, self.quotas, self._metrics)
         self._routes = Routes(settings, stages, self._pipeline)
-        self._cors = Cors(settings.cors_origins)
+        self._handle: ASGIApp = self._exchange
+        if settings.cors_origins:
+            self._handle = CORSMiddleware(
+                self._exchange,
+                allow_origins=settings.cors_origins,
+                allow_methods=["*"],
+                allow_headers=["*"],
+                expose_headers=["*"],
+            )
         self._requests: set[RequestRecord] = set()
         self._stopping = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":  # Serve also offers the lifespan protocol, which is optional
+            await self._handle(scope, receive, keeping_our_request_id(send))
+
+    async def _exchange(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
-        exchange.response_headers += self._cors.headers(exchange.headers)
-        if exchange.method == "OPTIONS" and self._cors.allows(exchange.headers):
-            exchange.response_headers += self._cors.preflight_headers(exchange.headers)
-            return await exchange.respond(b"")  # a browser sends no key with a preflight
         set_request_id(exchange.id)
         route = self._routes.find(exchange.path)
         with _span(exchange, route) as span:
-            request = RequestRecord(exchange, route.api, span.traceparent)
+            request = RequestRecord(exchange, route.api, tracing.traceparent_of(span))
             self._requests.add(request)
             try:
                 await self._answer(request, route)
@@ -70,7 +79,7 @@ class Application:
             if request.key.tokens_per_minute:
                 self.quotas.charge(request.key.name, request.take_uncharged_tokens(ended=False))
         self._metrics.flush(
-            open_count=self._pipeline.admission.open, keys_file_broken=self.keys.file_is_broken
+            open_count=self._pipeline.capacity.open, keys_file_broken=self.keys.file_is_broken
         )
 
     async def end_requests(self) -> None:
@@ -111,19 +120,19 @@ class Application:
         if (body := await route.handler(request)) is not None:
             await exchange.respond(body)
 
-    def _account(self, request: RequestRecord, route: Route, span: tracing.Span) -> None:
+    def _account(self, request: RequestRecord, route: Route, span: Span) -> None:
         if request.exchange.method not in ("GET", "HEAD", "OPTIONS"):
             self.quotas.charge(request.key.name, request.take_uncharged_tokens(ended=True))
             self._metrics.count(request)
         if not (route.polled and request.ending is Ending.OK):
             logger.info(request.log_line(), extra=_FILE_ONLY)
-        if span:
-            span.set(request.span_attributes(self._settings.model_name))
+        if span.is_recording():
+            span.set_attributes(request.span_attributes(self._settings.model_name))
             if request.error:
-                span.fail(str(request.error.code or request.error.status))
+                tracing.fail(span, str(request.error.code or request.error.status))
 
 
-def _span(exchange: Exchange, route: Route) -> tracing.Span:
+def _span(exchange: Exchange, route: Route) -> contextlib.AbstractContextManager[Span]:
     if exchange.method == "POST" and "POST" in route.methods:
         return tracing.request_span(f"POST {exchange.path}", exchange.headers)
     return tracing.NO_SPAN

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 
 from msgspec.json import encode
@@ -28,17 +28,6 @@ _SSE = [
 
 class SlowClient(Exception):
     """The client has stopped reading its stream, and is dropped."""
-
-
-class _Sealed(dict[str, object]):
-    """An ASGI message that ignores edits. Serve's middleware would otherwise add a second
-    `x-request-id` header, with the caller's value."""
-
-    def __setitem__(self, key: str, value: object) -> None:
-        pass
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return dict, (list(self.items()),)  # Ray's Python proxy pickles it
 
 
 class Exchange:
@@ -75,11 +64,12 @@ class Exchange:
             self._interruption = error
             self._cancel_scope.reschedule(0)
 
-    async def body(self, limit: int, timeout_s: float) -> bytes:
-        """The whole body, decompressed. `limit` applies both before and after that."""
+    async def body(self, limit: int, timeout_s: float, hold: Callable[[int], None]) -> bytes:
+        """The whole body, decompressed. `limit` applies both before and after that. `hold` is told
+        how many bytes are in memory, and raises if they are too many."""
         _check_size(int(self.headers.get(b"content-length", 0)), limit)
         try:
-            body = await self._upload(limit, timeout_s)
+            body = await self._upload(limit, timeout_s, hold)
         except TimeoutError:
             self.response_headers.append((b"connection", b"close"))
             problem = f"body: the upload stalled for {timeout_s:g} s (upload_timeout_s)"
@@ -87,6 +77,7 @@ class Exchange:
         if encoding := self.headers.get(b"content-encoding"):
             body = await decompress(body, encoding, limit)
             _check_size(len(body), limit)
+            hold(len(body))
         return body
 
     async def respond(
@@ -142,7 +133,7 @@ class Exchange:
         elif self._quiet_s >= KEEP_ALIVE_PERIOD_S:
             self.write(KEEP_ALIVE)
 
-    async def _upload(self, limit: int, timeout_s: float) -> bytes:
+    async def _upload(self, limit: int, timeout_s: float, hold: Callable[[int], None]) -> bytes:
         chunks, size, next_step = [], 0, UPLOAD_STEP_BYTES
         async with asyncio.timeout(timeout_s) as deadline:
             while True:
@@ -152,6 +143,7 @@ class Exchange:
                 chunks.append(message.get("body", b""))
                 size += len(chunks[-1])
                 _check_size(size, limit)
+                hold(size)
                 if not message.get("more_body"):
                     return b"".join(chunks)
                 if size >= next_step and not deadline.expired():
@@ -183,7 +175,7 @@ class Exchange:
         self.status = status
         ids = [(b"x-request-id", self.id.encode()), (b"request-id", self.id.encode())]
         headers = headers + ids + self.response_headers
-        await self._send(_Sealed(type="http.response.start", status=status, headers=headers))
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -86,7 +86,7 @@ class Routes:
         return encode(self._catalog.model(name, await self._stages.known_context_length()))
 
     async def _version(self, request: RequestRecord) -> bytes:
-        return encode(versions())
+        return encode(versions() | {"engine": self._catalog.engine(await self._stages.probe())})
 
     async def _openapi(self, request: RequestRecord) -> bytes:
         return _openapi_json()

@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+import ssl
 import time
-import urllib.request
 from collections.abc import Callable, Iterable
-from http.client import HTTPException
 
+import httpx
 import ray
+from prometheus_client import Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
 
 from app.cluster.ray_compat import auth_headers
 
@@ -16,6 +19,7 @@ CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 PREFIXES = ("ray_kimi_", "ray_vllm_", "ray_serve_")
 PAGE_LIFE_S = 1.0
 NODE_TIMEOUT_S = 5.0
+_NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # the default would load certificates each time
 logger = logging.getLogger("ray.serve")
 
 
@@ -45,7 +49,11 @@ class ClusterMetrics:
     async def _scrape_nodes(self) -> bytes:
         try:
             urls = await asyncio.to_thread(self._urls)
-            pages = await asyncio.gather(*(asyncio.to_thread(_fetch, url) for url in urls))
+            # Without `trust_env`, no proxy gets to see Ray's token.
+            async with httpx.AsyncClient(
+                headers=auth_headers(), trust_env=False, verify=_NO_TLS
+            ) as http:
+                pages = await asyncio.gather(*(_fetch(http, url) for url in urls))
             missing = (
                 "# HELP ray_kimi_nodes_not_scraped Nodes whose metrics this page lacks.\n"
                 "# TYPE ray_kimi_nodes_not_scraped gauge\n"
@@ -58,26 +66,28 @@ class ClusterMetrics:
 
 def merge(pages: Iterable[str]) -> bytes:
     """The format wants each metric's HELP and TYPE once, and all its samples after them."""
-    families: dict[str, dict[str, str]] = {}
+    families: dict[tuple[str, str], Metric] = {}
     for page in pages:
-        family: dict[str, str] = {}
-        for line in page.split("\n"):
-            if line.startswith(("# HELP ", "# TYPE ")):
-                _, kind, name, *_ = line.split(" ", 3)
-                family = families.setdefault(name, {}) if name.startswith(PREFIXES) else {}
-                family.setdefault(kind, line)
-            elif line:
-                family[line] = line
-    return "".join(f"{line}\n" for lines in families.values() for line in lines.values()).encode()
+        for family in text_string_to_metric_families(page):
+            if not family.name.startswith(PREFIXES):
+                continue
+            if (first := families.setdefault((family.name, family.type), family)) is not family:
+                first.samples += family.samples
+    return generate_latest(_Families(families.values()))
 
 
-def _fetch(url: str) -> str:
+class _Families(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
+async def _fetch(http: httpx.AsyncClient, url: str) -> str:
     """A node's page, or nothing if the node does not answer."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # Ray's token stays here
     try:
-        request = urllib.request.Request(url, headers=auth_headers())
-        with opener.open(request, timeout=NODE_TIMEOUT_S) as response:
-            return response.read().decode()
-    except (OSError, HTTPException) as error:
-        logger.warning("Could not read the metrics at %s: %s", url, error)
+        return (await http.get(url, timeout=NODE_TIMEOUT_S)).raise_for_status().text
+    except httpx.HTTPError as error:
+        logger.warning("Could not read the metrics at %s: %r", url, error)
         return ""

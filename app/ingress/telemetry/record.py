@@ -8,7 +8,7 @@ import json
 import re
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
@@ -73,6 +73,7 @@ class RequestRecord:
     ending: Ending = Ending.DISCONNECTED  # a cancelled request never gets to set it
     error: ApiError | None = None
     charged_tokens: int = 0
+    hold_bytes: Callable[[int], None] = field(init=False)  # see `Capacity.memory`
 
     @property
     def context(self) -> RequestContext:

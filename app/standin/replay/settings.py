@@ -40,6 +40,10 @@ class ReplaySettings(StandInSettings):
         return ScaledClock(self.replay_speed)
 
     @property
+    def modelled_gpu(self) -> str:
+        return self.replay_hardware or ""
+
+    @property
     def reserved_gpus(self) -> int:
         """With `replay_hardware`, the GPUs are only modelled."""
         return 0 if self.replay_hardware else super().reserved_gpus

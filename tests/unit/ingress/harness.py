@@ -9,6 +9,7 @@ from app.api.tokens import DETOKENIZE
 from app.config.settings import load_settings
 from app.ingress.http.application import Application
 from app.protocol.events import Usage
+from app.protocol.messages import EngineInfo
 from app.protocol.progress import Phase
 
 CHAT = "/v1/chat/completions"
@@ -71,7 +72,7 @@ class FakeStages:
         return {"tokens": [] if submission.count_only else [1, 2, 3], "counted": 2}
 
     async def probe(self):
-        return SimpleNamespace(context_length=4096) if self.healthy else None
+        return EngineInfo(4096, cache_tokens=8192) if self.healthy else None
 
     async def known_context_length(self):
         return 4096

@@ -4,9 +4,8 @@ import contextlib
 
 import pytest
 
-from app.ingress.access import capacity as admission
-from app.ingress.access import quotas
-from app.ingress.access.capacity import Admission
+from app.ingress.access import capacity, quotas
+from app.ingress.access.capacity import Capacity
 from app.protocol.errors import ApiError, overloaded
 from app.protocol.progress import Phase
 from tests.unit.ingress.harness import Ingress
@@ -25,7 +24,7 @@ def ingress(keys_file, monkeypatch):
     keys_file.write_text(KEYS)
     monkeypatch.setattr(quotas, "OPEN_GRACE_S", 0)
     ingress = Ingress()
-    ingress.application.quotas._clock = ingress.application._pipeline.admission._clock = lambda: 0
+    ingress.application.quotas._clock = ingress.application._pipeline.capacity._clock = lambda: 0
     return ingress
 
 
@@ -87,18 +86,18 @@ def admit_all(replica, stack):
 
 def test_room_that_appears_unseen_is_found_by_more_and_more_probes():
     now = 0.0
-    replica = Admission(lambda: now)
+    replica = Capacity(lambda: now)
     with replica.ticket("key", b""):
         replica.engines_refused("key")
     with contextlib.ExitStack() as stack:
         admitted = []
         for now in (0, 0.25, 1, 2, 3):  # noqa: B007
             admitted.append(admit_all(replica, stack))
-    assert admitted == [0, 1, 15, 255, admission.MAX_OPEN_REQUESTS]
+    assert admitted == [0, 1, 15, 255, capacity.MAX_OPEN_REQUESTS]
 
 
 def test_a_refusal_that_arrives_as_requests_end_does_not_starve_the_engines():
-    replica = Admission(lambda: 0.0)
+    replica = Capacity(lambda: 0.0)
     for still_running in (80, 10):
         with contextlib.ExitStack() as stack:
             for _ in range(still_running + 1):

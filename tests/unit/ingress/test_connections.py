@@ -10,7 +10,7 @@ from random import Random
 import pytest
 import zstandard
 
-from app.ingress.access import capacity as admission
+from app.ingress.access import capacity
 from app.ingress.http.exchange import MAX_UNREAD_BYTES, UPLOAD_STEP_BYTES
 from app.protocol.errors import overloaded
 from app.protocol.progress import Phase
@@ -48,7 +48,7 @@ async def test_a_stream_that_waits_for_a_place_gets_comments_and_then_an_error_e
 
 
 async def test_a_stalled_upload_keeps_nobody_out_and_gets_a_408(monkeypatch, samples):
-    monkeypatch.setattr(admission, "MAX_OPEN_REQUESTS", 1)
+    monkeypatch.setattr(capacity, "MAX_OPEN_REQUESTS", 1)
     ingress = Ingress(upload_timeout_s=0.05)
     stalled = [await ingress.request(None) for _ in range(40)]
     assert (await ingress.request()).turn
@@ -72,7 +72,7 @@ async def test_a_slow_upload_may_take_long_but_may_not_trickle(monkeypatch, part
 
 async def test_one_key_cannot_take_every_upload_slot(monkeypatch):
     monkeypatch.setenv("KIMI_API_KEYS", "a,b")
-    monkeypatch.setattr(admission, "MAX_UPLOADS_PER_KEY", 2)
+    monkeypatch.setattr(capacity, "MAX_UPLOADS_PER_KEY", 2)
     ingress = Ingress()
     assert [(await ingress.request(None, key="a")).status for _ in range(3)] == [None, None, 429]
     assert (await ingress.request(key="b")).turn
@@ -185,3 +185,22 @@ async def test_stopping_the_server_ends_every_request_with_an_error():
     assert stream.ended and b"shutting_down" in stream.body and stream.turn.result.cancelled()
     late = await ingress.request()
     assert [client.status for client in (whole, uploading, late)] == [503] * 3
+
+
+async def test_uploads_are_bounded_in_bytes_for_each_key_and_in_all(monkeypatch):
+    monkeypatch.setenv("KIMI_API_KEYS", "a,b,c")
+    monkeypatch.setattr(capacity, "MAX_BYTES_PER_KEY", 2_000)
+    monkeypatch.setattr(capacity, "MAX_BYTES", 3_000)
+    ingress = Ingress()
+
+    async def upload(key):
+        client = await ingress.request(None, key=key)
+        client.upload(b"{" + b" " * 899, more=True)
+        await settle()
+        return client
+
+    clients = [await upload(key) for key in "aaabc"]
+    assert [client.status for client in clients] == [None, None, 429, None, 429]
+    clients[0].upload(b"}")  # once it is rendered, a body counts no longer
+    await settle()
+    assert (await upload("c")).status is None

@@ -16,8 +16,8 @@ FILE = """
 
 
 class Cluster:
-    def __init__(self):
-        self.keys, self.now = Keys(False), 0.0
+    def __init__(self, runner):
+        self.keys, self.now, self.runner = Keys(False), 0.0, runner
 
     def replica(self):
         return Quotas(self.keys, lambda: self.now)
@@ -25,7 +25,7 @@ class Cluster:
     def refusal(self, replica, name):
         """Opens a request. Returns the refusal, if there is one."""
         try:
-            return asyncio.run(replica.acquire(self.keys.by_name[name]))
+            return self.runner.run(replica.acquire(self.keys.by_name[name]))
         except OverQuota as error:
             return error
 
@@ -44,7 +44,8 @@ def exchange_reports(*replicas):
 def cluster(keys_file, monkeypatch):
     keys_file.write_text(FILE)
     monkeypatch.setattr(quotas, "OPEN_GRACE_S", 0)
-    return Cluster()
+    with asyncio.Runner() as runner:
+        yield Cluster(runner)
 
 
 def test_a_key_that_overspends_waits_for_as_long_as_retry_after_says(cluster):
@@ -91,6 +92,17 @@ def test_a_new_replica_takes_over_the_accounts_and_keeps_them_when_the_old_one_d
     assert cluster.remaining_tokens(new) == cluster.remaining_tokens(old) == 200
     cluster.now = 70
     assert cluster.remaining_tokens(new) == 300
+
+
+def test_charges_from_before_the_replicas_hear_each_other_add_up_once(cluster):
+    replicas = [cluster.replica() for _ in range(3)]
+    replicas[0].charge("metered", 300)
+    replicas[1].charge("metered", 200)
+    exchange_reports(*replicas[:2])
+    replicas[2].charge("metered", 50)
+    for _ in range(2):
+        exchange_reports(*replicas)
+        assert list(map(cluster.remaining_tokens, replicas)) == [50] * 3
 
 
 def test_open_requests_count_on_every_replica_until_theirs_falls_silent(cluster):

@@ -88,12 +88,21 @@ async def test_a_browser_is_let_in_only_from_a_listed_origin(monkeypatch, origin
     monkeypatch.setenv("KIMI_API_KEYS", "key")
     ingress, asked = Ingress(cors_origins=origins), "authorization,x-stainless-os"
     preflight = await ingress.get(
-        CHAT, "OPTIONS", origin=ORIGIN, access_control_request_headers=asked
+        CHAT,
+        "OPTIONS",
+        origin=ORIGIN,
+        access_control_request_method="POST",
+        access_control_request_headers=asked,
     )
     refused = await ingress.request(origin=ORIGIN)
     assert (preflight.status == 200) == allowed and refused.status == 401
-    assert preflight.headers.get("access-control-allow-headers") == (asked if allowed else None)
-    assert refused.headers.get("access-control-allow-origin") == (ORIGIN if allowed else None)
+    assert not allowed or preflight.headers["access-control-allow-headers"] == asked
+    assert preflight.headers.get("access-control-allow-origin") in (
+        (ORIGIN, "*") if allowed else [None]
+    )
+    assert refused.headers.get("access-control-allow-origin") in (
+        (ORIGIN, "*") if allowed else [None]
+    )
 
 
 @pytest.mark.parametrize("origin", ["app.example", f"{ORIGIN}/chat", "https://*.example"])
@@ -117,6 +126,7 @@ def test_the_pages_of_several_nodes_become_one():
     assert [(f.name, len(f.samples)) for f in families] == [("ray_kimi_a", 4), ("ray_vllm_b", 2)]
 
 
-async def test_a_node_that_does_not_answer_is_counted_on_the_page():
+async def test_a_node_that_does_not_answer_is_counted_on_the_page(monkeypatch):
+    monkeypatch.setattr("app.ingress.telemetry.cluster_metrics.auth_headers", dict)
     cluster = ClusterMetrics(lambda: [f"http://127.0.0.1:{free_port()}/metrics"])
     assert b"\nray_kimi_nodes_not_scraped 1\n" in await cluster.page()
