@@ -125,7 +125,11 @@ class EngineService(CoreService):
             return Outcome.UNAVAILABLE
         if ticket.session and (outcome := self._residents.refusal(ticket, branch, request.resumed)):
             return outcome
-        if request.resumed or (ticket.session and not ticket.is_new):
+        # With no name and no history, a request is like its session's first only by chance.
+        is_in_session = ticket.session and (
+            request.affinity.names or request.affinity.previous_turn
+        )
+        if request.resumed or (is_in_session and not ticket.is_new):
             return None  # a full batch never refuses admitted work
         capacity = settings.max_running_requests + settings.max_waiting_requests
         has_room = self._shares.has_room(request.context.caller.name, request.priority, capacity)

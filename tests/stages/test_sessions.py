@@ -245,6 +245,15 @@ async def test_a_full_batch_refuses_no_admitted_turn():
     await sent.task
 
 
+async def test_a_flood_of_one_prompt_is_not_taken_for_admitted_work():
+    cluster = await Cluster.start(engine={"max_num_seqs": 1}, max_waiting_requests=1)
+    await Agent(cluster, "same", 5, session=()).turn()
+    cluster.engines[0].core.paused = True
+    flood = [Agent(cluster, "same", 5, session=()).send() for _ in range(10)]
+    await until(lambda: all(each.phases or each.task.done() for each in flood))
+    assert sum(each.task.done() and each.task.exception().status == 429 for each in flood) == 8
+
+
 async def test_sessions_fill_every_engine_and_stay_put_under_a_new_parser():
     cluster, agents = await full(engines=3)
     assert started(cluster) == [4] * 3
