@@ -1,6 +1,7 @@
 """The Ingress's calls to the Renderer and the Parser, which survive the death of either."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +27,6 @@ from app.transport.client import StageClient
 from app.transport.deployment import CallInterrupted, Deployment
 from app.transport.failover import prepare_retry
 from app.transport.inbox import Inbox, Stream
-from app.transport.picker import Route
 from app.transport.retry import RetryPolicy
 
 PROBE_TIMEOUT_S = 4.5  # long enough to get past one frozen replica
@@ -100,13 +100,13 @@ class Stages:
 
     async def _ask_every_stage(self) -> EngineInfo | None:
         info = None
-        try:
-            async with asyncio.timeout(PROBE_TIMEOUT_S), asyncio.TaskGroup() as group:
-                group.create_task(_ask_any_replica(self._renderers, "ready"))
-                described = group.create_task(_ask_any_replica(self._parsers, "describe"))
-            info = described.result()
-        except* (CallInterrupted, TimeoutError):
-            pass
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(PROBE_TIMEOUT_S):
+                (is_ready, _), (described, _) = await asyncio.gather(
+                    self._renderers.probe("ready", PROBE_TIMEOUT_S),
+                    self._parsers.probe("describe", PROBE_TIMEOUT_S),
+                )
+            info = described if is_ready else None
         self._probed_at, self._engine_info = time.monotonic(), info or self._engine_info
         return info
 
@@ -128,16 +128,6 @@ class Stages:
             if isinstance(result, Failure):
                 raise result.error()
             return result
-
-
-async def _ask_any_replica(stage: StageClient, method: str) -> Any:
-    route = Route()
-    while True:
-        try:
-            return await stage.call(method, "probe", route, timeout_s=PROBE_TIMEOUT_S)
-        except CallInterrupted:
-            if not route.untried:
-                raise
 
 
 class _Receiver:

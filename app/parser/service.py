@@ -42,16 +42,8 @@ class ParserService:
 
     async def describe(self, route: Route) -> EngineInfo | None:
         """What a working Engine says of itself, or None if there is none."""
-        route = Route()
-        while True:
-            try:
-                info = await self._engines.call(
-                    "describe", "probe", route, timeout_s=DESCRIBE_TIMEOUT_S
-                )
-            except CallInterrupted:
-                info = None
-            if info or not route.untried:
-                return info and replace(info, replicas=len(route.replicas))
+        info, route = await self._engines.probe("describe", DESCRIBE_TIMEOUT_S)
+        return info and replace(info, replicas=len(route.replicas))
 
     async def ready(self, route: Route) -> None:
         """Readiness probe: any reply means that the replica is up."""

@@ -50,6 +50,7 @@ class Renderer:
         except ApiError as error:
             return Failure.of(error)
 
-    async def ready(self, route: Route) -> None:
+    async def ready(self, route: Route) -> bool:
         """Readiness probe: any reply means that the replica is up."""
         await self._jobs.grammars.builders.warm_up()
+        return True

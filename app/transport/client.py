@@ -42,6 +42,18 @@ class StageClient:
         finally:
             call.cancel()
 
+    async def probe(self, method: str, timeout_s: float) -> tuple[Any, Route]:
+        """The first replica's answer that is not None, or None if each has been asked in vain."""
+        route = Route()
+        while True:
+            with contextlib.suppress(CallInterrupted):
+                if (
+                    answer := await self.call(method, "probe", route, timeout_s=timeout_s)
+                ) is not None:
+                    return answer, route
+            if not route.untried:
+                return None, route
+
     async def stream(
         self,
         method: str,

@@ -222,7 +222,7 @@ class FakeRenderer:
             return Failure.of(error)
 
     async def ready(self, route):
-        pass
+        return True
 
 
 @dataclass

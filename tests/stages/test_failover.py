@@ -51,7 +51,7 @@ async def test_a_lone_engine_is_waited_for_and_its_death_counts_once(fault):
     cluster = await Cluster.start(max_resumes=1)
     call = await in_a_call(cluster)
     FAULTS[fault][1](cluster)
-    await asyncio.sleep(0.2)
+    await until(lambda: call.progress.failovers)
     cluster.add_engine()
     await assert_whole(call)
     assert call.progress.failovers == ["Engine"]
@@ -68,14 +68,11 @@ async def test_a_second_death_is_an_error_when_one_resume_is_allowed():
         await call.task
 
 
-async def test_an_engine_lost_before_admission_is_waited_for_like_any_other(monkeypatch):
-    monkeypatch.setattr(retry, "NEW_REQUEST_WAIT_S", 0.2)
-    monkeypatch.setattr("app.ingress.stages.PARSER_GRACE_S", 0.1)
-    monkeypatch.setattr(client, "PING_AFTER_S", 0.05)
+async def test_an_engine_lost_before_admission_is_waited_for_like_any_other():
     cluster = await Cluster.start()
     cluster.engines[0].kill()
     call = cluster.send(cluster.answer())
-    await asyncio.sleep(0.8)
+    await until(lambda: call.phases)
     assert call.phases == [Phase.WAITING]
     cluster.add_engine()
     assert (await call.choice())["finish_reason"] == "stop"
@@ -101,11 +98,10 @@ async def test_parsers_that_die_before_any_token_stop_the_request():
     cluster = await Cluster.start(parsers=4)
     cluster.engines[0].core.paused = True
     call = cluster.send(cluster.answer())
-    for _ in range(2):
-        await until(lambda: cluster.engines[0].core.sequences)
-        await asyncio.sleep(0.02)
-        cluster.parsers.busy().kill()
-        await asyncio.sleep(0.02)
+    for losses in range(2):
+        await until(lambda n=losses: call.phases and len(call.progress.failovers) == n)
+        await until(lambda: any(p.calls and not p.dead for p in cluster.parsers.replicas.values()))
+        next(p for p in cluster.parsers.replicas.values() if p.calls and not p.dead).kill()
     with pytest.raises(ApiError, match="2 Parser replicas failed"):
         await call.task
 

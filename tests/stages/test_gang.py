@@ -1,6 +1,5 @@
 """Failover between gangs. Serve takes seconds to remove the other ranks of a broken one."""
 
-import asyncio
 
 import pytest
 
@@ -44,7 +43,7 @@ async def test_the_ranks_of_a_lone_gang_count_as_one_loss():
     await until(lambda: call.progress.usage.completion > 20)
     for replica in cluster.engines.replicas.values():
         replica.kill()
-    await asyncio.sleep(0.2)
+    await until(lambda: call.progress.failovers)
     add_gang(cluster, ranks=8)
     assert (await call.choice())["message"]["content"] == " on" * 300
     assert call.progress.failovers == ["Engine"]

@@ -23,7 +23,7 @@ from app.protocol.stream import Admitted, ChoiceEnded, Outcome, Prefilled, ToEng
 from app.transport.client import StageClient
 from app.transport.deployment import Deployment
 from app.transport.inbox import Inbox, Stream
-from app.transport.picker import Route
+from app.transport.retry import RetryPolicy
 from app.util import process
 
 logger = logging.getLogger("ray.serve")
@@ -31,7 +31,6 @@ logger = logging.getLogger("ray.serve")
 # A Prefill replica may have to compute the whole prompt, also the part that the Engine has cached.
 MIN_UNCACHED_SHARE = 0.25
 REPLICA_WAIT_S = 3.0
-MAX_ATTEMPTS = 2  # a prompt that kills replicas must not be offered to them all
 
 
 class Result(StrEnum):
@@ -87,8 +86,9 @@ class RemotePrefill:
             await add(others)
 
     async def _call(self, request: EngineRequest, handover: "_Handover") -> None:
-        route = Route(request.affinity.routing_key)
-        for _ in range(MAX_ATTEMPTS):
+        policy = RetryPolicy("Prefill", self._settings, request.affinity)
+        route = policy.route
+        while True:
             try:
                 outcome = await self._prefills.stream(
                     "prefill",
@@ -105,8 +105,10 @@ class RemotePrefill:
             handover.failure = _FAILURES.get(outcome, Result.UNAVAILABLE)
             if handover.kv_transfer_params or not route.untried:
                 return
-            if outcome is not Outcome.FULL:
-                route.tried |= route.gang
+            try:
+                policy.after(outcome)
+            except ApiError:
+                return
 
     def _count(self, request: EngineRequest, first: Sequence, failure: Result) -> None:
         if first.transferred_tokens:

@@ -14,7 +14,7 @@ from app.config.settings import Settings
 from app.ingress.access.keys import Keys
 from app.ingress.access.quotas import Quotas
 from app.ingress.http.exchange import Exchange, SlowClient
-from app.ingress.http.routes import Route, Routes
+from app.ingress.http.routes import Endpoint, Routes
 from app.ingress.pipeline import Pipeline
 from app.ingress.stages import Stages
 from app.ingress.telemetry.metrics import IngressMetrics
@@ -91,7 +91,7 @@ class Application:
             if self._requests:
                 await asyncio.sleep(FAREWELL_S / 20)
 
-    async def _answer(self, request: RequestRecord, route: Route) -> None:
+    async def _answer(self, request: RequestRecord, route: Endpoint) -> None:
         exchange = request.exchange
         try:
             async with exchange.interruptible():
@@ -108,7 +108,7 @@ class Application:
                 async with asyncio.timeout(self._settings.slow_client_timeout_s):
                     await exchange.fail(error, APIS[route.api].writer)
 
-    async def _call(self, request: RequestRecord, route: Route) -> None:
+    async def _call(self, request: RequestRecord, route: Endpoint) -> None:
         exchange = request.exchange
         if route.needs_key:
             request.key = self.keys.identify(exchange.headers)
@@ -120,7 +120,7 @@ class Application:
         if (body := await route.handler(request)) is not None:
             await exchange.respond(body)
 
-    def _account(self, request: RequestRecord, route: Route, span: Span) -> None:
+    def _account(self, request: RequestRecord, route: Endpoint, span: Span) -> None:
         if request.exchange.method not in ("GET", "HEAD", "OPTIONS"):
             self.quotas.charge(request.key.name, request.take_uncharged_tokens(ended=True))
             self._metrics.count(request)
@@ -132,7 +132,7 @@ class Application:
                 tracing.fail(span, str(request.error.code or request.error.status))
 
 
-def _span(exchange: Exchange, route: Route) -> contextlib.AbstractContextManager[Span]:
+def _span(exchange: Exchange, route: Endpoint) -> contextlib.AbstractContextManager[Span]:
     if exchange.method == "POST" and "POST" in route.methods:
         return tracing.request_span(f"POST {exchange.path}", exchange.headers)
     return tracing.NO_SPAN

@@ -21,7 +21,7 @@ _ONE_MODEL = "/v1/models/"
 
 
 @dataclass(frozen=True)
-class Route:
+class Endpoint:
     methods: tuple[str, ...]
     handler: Callable[[RequestRecord], Awaitable[bytes | None]]  # JSON to send, unless it has sent
     api: str = "chat"  # whose format the request and its errors have
@@ -35,22 +35,22 @@ class Routes:
         self._catalog, self._cluster = Catalog(settings), cluster_metrics.ClusterMetrics()
         get, post = ("GET", "HEAD"), ("POST",)
         self._table = {
-            **{api.path: Route(post, pipeline.complete, name) for name, api in APIS.items()},
-            "/tokenize": Route(post, self._tokenize),
-            "/detokenize": Route(post, self._detokenize),
-            "/tokenizer_info": Route(get, self._tokenizer_info),
-            "/v1/tokenizers/estimate-token-count": Route(post, self._estimate_tokens),
-            "/v1/messages/count_tokens": Route(post, self._count_tokens, "messages"),
-            "/v1/models": Route(get, self._models),
-            _ONE_MODEL + "{name}": Route(get, self._model),
-            "/version": Route(get, self._version),
-            "/openapi.json": Route(get, self._openapi),
-            "/metrics": Route(get, self._metrics, polled=True),
-            "/health": Route(get, self._health, needs_key=False, polled=True),
+            **{api.path: Endpoint(post, pipeline.complete, name) for name, api in APIS.items()},
+            "/tokenize": Endpoint(post, self._tokenize),
+            "/detokenize": Endpoint(post, self._detokenize),
+            "/tokenizer_info": Endpoint(get, self._tokenizer_info),
+            "/v1/tokenizers/estimate-token-count": Endpoint(post, self._estimate_tokens),
+            "/v1/messages/count_tokens": Endpoint(post, self._count_tokens, "messages"),
+            "/v1/models": Endpoint(get, self._models),
+            _ONE_MODEL + "{name}": Endpoint(get, self._model),
+            "/version": Endpoint(get, self._version),
+            "/openapi.json": Endpoint(get, self._openapi),
+            "/metrics": Endpoint(get, self._metrics, polled=True),
+            "/health": Endpoint(get, self._health, needs_key=False, polled=True),
         }
-        self._unknown = Route((), self._no_such_route)
+        self._unknown = Endpoint((), self._no_such_route)
 
-    def find(self, path: str) -> Route:
+    def find(self, path: str) -> Endpoint:
         pattern = _ONE_MODEL + "{name}" if path.startswith(_ONE_MODEL) else path
         return self._table.get(pattern, self._unknown)
 

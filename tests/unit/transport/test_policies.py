@@ -103,6 +103,17 @@ def test_deaths_of_replicas_that_never_ran_it_do_not_end_a_request():
     assert retries.losses == 2
 
 
+def test_a_request_that_lost_a_replica_waits_for_as_long_as_a_model_loads():
+    now = [0.0]
+    settings = load_settings({"model": "kimi-k3"})
+    retries = RetryPolicy("Engine", settings, Affinity(), lambda: now[0])
+    pick(IDLE, retries.route)
+    assert retries.timeout_s == 60
+    retries.after(Outcome.LOST, had_begun=False)
+    now[0] = 200
+    assert retries.timeout_s == settings.resume_wait_s - 200
+
+
 def test_an_engine_asks_for_help_when_its_cache_or_its_batch_fills():
     assert pressure(100, 0, 256, 0.5, 0.5) < 1
     assert pressure(10, 0, 256, 0.9, 0) > 1
