@@ -49,7 +49,8 @@ class Replica:
     def break_connections(self):
         if outbox := getattr(self.service, "_outbox", None):
             for connecting in outbox._connections.values():
-                connecting.result().transport.abort()
+                if not connecting.cancel():
+                    connecting.result().transport.abort()
 
     async def run(self, method, payload):
         self.bytes_received += len(payload)

@@ -1,6 +1,5 @@
 """Failover between gangs. Serve takes seconds to remove the other ranks of a broken one."""
 
-
 import pytest
 
 from tests.stages.doubles import Cluster, until

@@ -19,7 +19,7 @@ ANSWER = " on" * 20
 
 class PrefillCore(FakeCore):
     def __init__(self, leases):
-        super().__init__(10**7, max_running=1)
+        super().__init__(131_072, max_running=1)
         self._leases, self.prompts = leases, []
 
     async def add(self, generation, sequences, order):
@@ -39,7 +39,7 @@ class PrefillCore(FakeCore):
 
 class DecodeCore(FakeCore):
     def __init__(self, leases):
-        super().__init__(10**7, max_running=256)
+        super().__init__(131_072, max_running=256)
         self._leases, self.additions, self.can_add = leases, [], asyncio.Event()
         self.can_add.set()
 
@@ -65,9 +65,7 @@ def results(monkeypatch):
 
 
 async def split(engines=1, prefills=1, **prefill):
-    cluster = await Cluster.start(
-        engines=0, cache_tokens=131_072, prefill={"min_tokens": 1_000} | prefill
-    )
+    cluster = await Cluster.start(engines=0, prefill={"min_tokens": 1_000} | prefill)
     settings, cluster.prefills, cluster.leases = cluster.kimi.settings, FakeDeployment(), {}
     for _ in range(prefills):
         core = PrefillCore(cluster.leases)

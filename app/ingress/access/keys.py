@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
-from app.ingress.access.keys_file import Entry, parse_keys_file
+from app.ingress.access.keys_file import Entry, parse_keys_file, still_listed
 from app.protocol.errors import ApiError, ConfigError, ErrorCode
 
 KEYS_VARIABLE = "KIMI_API_KEYS"
 FILE_VARIABLE = "KIMI_API_KEYS_FILE"
 RELOAD_PERIOD_S = 1.0
+READS_TO_REVOKE = 5  # a broken or empty file that has not changed in so many is not being written
 logger = logging.getLogger("ray.serve")
 
 
@@ -48,11 +49,13 @@ class Keys:
         self._path = os.environ.get(FILE_VARIABLE)
         if self._path == "":
             raise ConfigError(f"{FILE_VARIABLE} is set but empty; unset it, or name a file")
+        self._from_file: list[Entry] = []
         self._handled = self._last_read = self._read()
+        self._equal_reads = 0
         self._load(self._handled)
 
     def identify(self, headers: Mapping[bytes, bytes]) -> Key:
-        if not self._by_digest:
+        if not (self._path or self._listed):
             return ANONYMOUS
         scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
         for sent in (bearer * (scheme.lower() == b"bearer"), headers.get(b"x-api-key", b"")):
@@ -71,6 +74,9 @@ class Keys:
     def reload(self) -> None:
         """Applies a change once two reads in a row agree, so as not to load half a write."""
         previous, self._last_read = self._last_read, self._read()
+        self._equal_reads = self._equal_reads + 1 if self._last_read == previous else 1
+        if self.file_is_broken and self._equal_reads == READS_TO_REVOKE:
+            self._revoke_removed_keys()
         if self._last_read != previous or self._last_read == self._handled:
             return
         self._handled = self._last_read
@@ -78,10 +84,16 @@ class Keys:
             self._load(self._handled)
         except ConfigError as error:
             self.file_is_broken = True
-            logger.error("Keeping the last good API keys. %s", error)
+            logger.error("Keeping the last good API keys that the file still has. %s", error)
         else:
             self.file_is_broken = False
             logger.info("Reloaded the API keys: %d in all.", len(self.by_name))
+
+    def _revoke_removed_keys(self) -> None:
+        """A mistake elsewhere in the file must not keep a key alive that was taken out of it."""
+        if isinstance(self._last_read, bytes):
+            self._from_file = still_listed(self._from_file, self._last_read)
+            self._install(self._listed + self._from_file)
 
     def _read(self) -> bytes | str:
         """The file's contents, or the reason why it cannot be read."""
@@ -94,7 +106,9 @@ class Keys:
         try:
             if isinstance(contents, str):
                 raise ConfigError(contents)
-            self._install(self._listed + (parse_keys_file(contents) if self._path else []))
+            from_file = parse_keys_file(contents) if self._path else []
+            self._install(self._listed + from_file)
+            self._from_file = from_file
         except ConfigError as error:
             raise ConfigError(f"{FILE_VARIABLE} ({self._path}): {error}") from None
 

@@ -4,9 +4,11 @@ An error names a line and an entry. It never quotes a value, which could be a ke
 """
 
 import difflib
+import re
 from hashlib import sha256
 from typing import Annotated, Self
 
+import charset_normalizer
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 from yaml.constructor import SafeConstructor
@@ -14,6 +16,7 @@ from yaml.constructor import SafeConstructor
 from app.protocol.errors import ConfigError
 
 MAX_PRIORITY = 1_000
+_COMMENT = re.compile(r"(?:^|\s)#.*")
 _NULL = "tag:yaml.org,2002:null"
 Name = Annotated[str, Field(min_length=1, max_length=64)]
 
@@ -63,6 +66,12 @@ def parse_keys_file(data: bytes) -> list[Entry]:
         raise ConfigError("it is nested too deeply") from None
     except yaml.YAMLError:
         raise ConfigError("it is not text in UTF-8 or UTF-16") from None
+
+
+def still_listed(entries: list[Entry], broken_file: bytes) -> list[Entry]:
+    """The entries whose key or hash stands in the file, outside its comments."""
+    text = _COMMENT.sub("", str(charset_normalizer.from_bytes(broken_file).best() or ""))
+    return [e for e in entries if (e.key and e.key in text) or e.digest.hex() in text.lower()]
 
 
 def describe_problem(error: ValidationError) -> str:

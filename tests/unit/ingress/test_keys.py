@@ -6,7 +6,7 @@ from hashlib import sha256
 import pytest
 
 from app.cli.main import main
-from app.ingress.access.keys import ANONYMOUS, Key, Keys
+from app.ingress.access.keys import ANONYMOUS, READS_TO_REVOKE, Key, Keys
 from app.protocol.errors import ApiError, ConfigError
 
 SECRET = "sk-very-secret"
@@ -129,6 +129,30 @@ def test_a_file_that_breaks_or_vanishes_keeps_the_last_good_keys(keys_file, text
     keys_file.write_text(FILE)
     reload(keys)
     assert not keys.file_is_broken
+
+
+A, B = "- {name: a, key: first}\n", f"- name: b\n  sha256: {sha256(b'second').hexdigest()}\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("text", "left"),
+    [
+        ("", []),
+        ("[]", []),
+        (f"{A}  priorty: [", ["first"]),
+        (f"# {A}{B}  priorty: 1", ["second"]),
+        (f"{A}{B}- {{name: a, key: third}}", ["first", "second"]),
+    ],
+)
+def test_a_removed_key_stops_working_though_the_file_is_broken(keys_file, text, left, encoding):
+    keys_file.write_text(A + B)
+    keys = Keys(False)
+    keys_file.write_text(text, encoding)
+    for _ in range(READS_TO_REVOKE):
+        assert who(keys, "first") and who(keys, "second")
+        keys.reload()
+    assert [key for key in ("first", "second", "third", "") if who(keys, key)] == left
 
 
 def test_a_half_written_file_is_not_loaded(keys_file):
