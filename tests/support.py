@@ -140,6 +140,10 @@ class Pipeline:
     def prompt(self, request, api="chat"):
         return self.rendering.prompt(*self._read(request, api))
 
+    def tokenize(self, request, api="chat"):
+        submission = Submission(RequestContext("id"), api, json.dumps(request).encode())
+        return self.rendering.tokenize(submission)
+
     def constraints(self, request, api="chat"):
         return self.rendering.constraints(*self._read(request, api))[0]
 

@@ -38,7 +38,7 @@ class ChoicesWriter(ReplyWriter):
             ]
             return encode(self._head | {"choices": choices, "usage": self._usage()})
         done = b"data: [DONE]\n\n"
-        if not self.spec.options["include_usage"]:
+        if not self.spec.options.include_usage:
             return done
         return _data(self._head | {"choices": [], "usage": self._usage()}) + done
 

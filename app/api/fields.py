@@ -13,10 +13,9 @@ from app.api.body import (
     Null,
     RequestModel,
     Text,
-    TokenId,
 )
 from app.api.reading import NeutralValues, Reading
-from app.protocol.conversation import Conversation, Request, Sampling
+from app.protocol.conversation import ClientTool, Conversation, Request, Sampling, ToolKind
 from app.protocol.errors import invalid
 from app.protocol.repetition import RepetitionDetection
 
@@ -37,10 +36,6 @@ UNSUPPORTED_VLLM_FIELDS: NeutralValues = {
 }  # fmt: skip
 
 
-class Replay(RequestModel):
-    token_ids: list[TokenId]
-
-
 class StreamOptions(RequestModel):
     include_usage: bool | None = None
 
@@ -54,22 +49,26 @@ class CommonFields(RequestModel):
     priority: Int64 | None = None
     repetition_detection: RepetitionDetection | None = None
     cache_salt: str | None = None
-    replay: Replay | None = None
 
     def request(self, conversation: Conversation, sampling: Sampling, reading: Reading) -> Request:
         sampling.top_p = self.top_p
         if self.repetition_detection is not None:
             sampling.repetition_detection = self.repetition_detection.model_dump()
-        return Request(
+        request = Request(
             conversation,
             sampling,
             model=self.model,
             stream=bool(self.stream),
             priority=self.priority,
             cache_salt=self.cache_salt,
-            replay=self.replay.token_ids if self.replay else None,
             adaptations=reading.adaptations,
         )
+        request.options.tools = {
+            tool.name: ClientTool(tool.kind, tool.namespace, tool.member_name or tool.name)
+            for tool in conversation.declared_tools()
+            if tool.namespace or tool.kind is not ToolKind.FUNCTION
+        }
+        return request
 
 
 class SamplingFields(CommonFields):
@@ -119,8 +118,8 @@ class SamplingFields(CommonFields):
         request.n = self.n or 1
         request.stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
         request.cache_key = self.prompt_cache_key
-        request.options = {
-            "include_usage": bool(self.stream_options and self.stream_options.include_usage),
-            "logprobs": sampling.logprobs is not None,
-        }
+        request.options.include_usage = bool(
+            self.stream_options and self.stream_options.include_usage
+        )
+        request.options.logprobs = sampling.logprobs is not None
         return request

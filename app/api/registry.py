@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from app.api.anthropic import request as anthropic
 from app.api.anthropic.reply import AnthropicWriter
@@ -26,6 +27,10 @@ class Api:
     writer: type[ReplyWriter]
     history_field: str = ""  # the list that grows with a conversation; empty for a raw prompt
     native_call_ids: bool = False  # whether `functions.NAME:N` is a legal call id
+
+    @cached_property
+    def field_names(self) -> frozenset[str]:
+        return frozenset(self.fields.model_fields)
 
     @property
     def is_raw(self) -> bool:

@@ -7,6 +7,10 @@ from app.protocol.conversation import Json
 DETOKENIZE = "detokenize"  # the `Submission.api` of POST /detokenize
 
 
+class TokenizeRequest(RequestModel):
+    prompt: str
+
+
 class DetokenizeRequest(RequestModel):
     tokens: list[TokenId]
 

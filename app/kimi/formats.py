@@ -7,21 +7,9 @@ allows. `tolerated` edges are mistakes that the parser follows too. Other marker
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import Enum
 from functools import cached_property
 
-
-class State(Enum):
-    MESSAGE = "message"  # between elements
-    REASONING = "reasoning"
-    CONTENT = "content"
-    TOOLS = "tools"  # between calls
-    CALL_ID = "call_id"  # an id that names the function
-    CALL = "call"  # between a call's elements
-    JSON = "json"  # the arguments as one JSON text
-    VALUE = "value"  # one argument
-    ENDED = "ended"
-
+from app.protocol.events import State as State
 
 Edges = dict[State, dict[str, State]]
 CALL_STATES = frozenset({State.CALL_ID, State.CALL, State.JSON, State.VALUE})

@@ -109,7 +109,7 @@ class Reply:
         spec, format, vocabulary = self._spec, shared.format, shared.vocabulary
         stop = StopRules(spec.stop, ignore_eos=spec.ignore_eos, min_tokens=spec.min_tokens)
         if self._api.is_raw:
-            return RawParser(format, vocabulary, stop, spec.options["skip_special_tokens"])
+            return RawParser(format, vocabulary, stop, spec.options.skip_special_tokens)
         native_ids = self._api.native_call_ids and State.CALL_ID in format.regular
         return TurnParser(
             format,
@@ -126,7 +126,7 @@ class Reply:
         self._unechoed.remove(step.choice)
         ids = array("i", self._spec.echoed_prompt).tolist()
         data = self._write(step.choice, [Event(Kind.TEXT, self._vocabulary.decode(ids))])
-        if not self._spec.options["logprobs"]:
+        if not self._spec.options.logprobs:
             return data
         first = Logprob(self._spelling(ids[0]), 0.0, scored=False)
         entries = [first, *self._logprobs(step.prompt_logprobs or [])]

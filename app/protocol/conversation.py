@@ -149,6 +149,26 @@ class Sampling(Struct):
     repetition_detection: dict[str, int] | None = None
 
 
+class ClientTool(Struct):
+    """A tool as the client knows it."""
+
+    kind: ToolKind
+    namespace: str
+    name: str
+
+
+class ReplyOptions(Struct):
+    """What a request asks of its reply's form. Each API sets the fields that it has."""
+
+    tools: dict[str, ClientTool] = {}  # those that are not plain functions, by the model's name
+    include_usage: bool = False
+    logprobs: bool = False
+    skip_special_tokens: bool = True
+    reasoning_summary: bool = False
+    encrypted_reasoning: bool = False
+    repeated_fields: bytes = b"{}"  # JSON: the request's fields that the reply has too
+
+
 class Request(Struct):
     conversation: Conversation
     sampling: Sampling
@@ -162,8 +182,8 @@ class Request(Struct):
     priority: int | None = None
     cache_key: str | None = None
     cache_salt: str | None = None
-    replay: list[int] | None = None
-    options: Json = {}  # passed on to the same API's reply writer
+    other_fields: Json = {}  # those that the API does not define, for a plugin to read
+    options: ReplyOptions = field(default_factory=ReplyOptions)
     adaptations: Adaptations = field(default_factory=Adaptations)
 
     @property

@@ -6,6 +6,20 @@ from typing import Literal
 from msgspec import Struct
 
 
+class State(Enum):
+    """Where the model is in its turn. `kimi/formats.py` has the moves between these."""
+
+    MESSAGE = "message"  # between elements
+    REASONING = "reasoning"
+    CONTENT = "content"
+    TOOLS = "tools"  # between calls
+    CALL_ID = "call_id"  # an id that names the function
+    CALL = "call"  # between a call's elements
+    JSON = "json"  # the arguments as one JSON text
+    VALUE = "value"  # one argument
+    ENDED = "ended"
+
+
 class Kind(Enum):
     REASONING = "reasoning"
     TEXT = "text"

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from app.kimi.formats import State
-from app.protocol.conversation import Json
+from app.protocol.conversation import ReplyOptions
+from app.protocol.events import State
 
 
 class ReplySpec(Struct):
@@ -15,7 +15,7 @@ class ReplySpec(Struct):
     created: int
     stream: bool
     n: int
-    options: Json  # from the API's reader to its writer
+    options: ReplyOptions
     start: State
     tools: bytes  # JSON: each tool's parameters, by name
     max_calls: int | None  # None for any number

@@ -1,7 +1,7 @@
 """Parses only what is new in a follow-up request.
 
 An agent resends its tools and its whole history in every turn. The body is split into those
-pieces without being parsed, and what each piece gave last time is looked up by its bytes. So it
+items without being parsed, and what each item gave last time is looked up by its bytes. So it
 does not matter where a client changes things: Claude Code moves `cache_control` and rewrites a
 line of its system prompt in every request.
 """
@@ -22,7 +22,7 @@ from app.util.cache import Cache
 
 T = TypeVar("T")
 ReadCache = Cache[tuple[Hashable, ...], tuple[Any, set[Adaptation]]]
-_OBJECT_BYTES = 1_000  # of the objects that one piece becomes, beside its text
+_OBJECT_BYTES = 1_000  # of the objects that one item becomes, beside its text
 # Parses two levels deep, and only scans what lies below.
 _OUTLINE = Decoder(dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None])
 
@@ -35,7 +35,10 @@ class Histories:
     def read(self, api: Api, body: bytes, salt: str) -> Request:
         """Gives the same request as reading the whole body would."""
         reading = _CachedReading(self._limits, self._strict, self._cache, salt)
-        return api.read(read_json(body) if api.is_raw else _split(body, api.history_field), reading)
+        document = read_json(body) if api.is_raw else _split(body, api.history_field)
+        request = api.read(document, reading)
+        request.other_fields = {name: document[name] for name in document.keys() - api.field_names}
+        return request
 
 
 def _split(body: bytes, history_field: str) -> Json:

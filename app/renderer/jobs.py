@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from app.api import body, rules
 from app.api.registry import APIS
-from app.api.tokens import DETOKENIZE, DetokenizeRequest
+from app.api.tokens import DETOKENIZE, DetokenizeRequest, TokenizeRequest
 from app.config.settings import Settings
 from app.kimi.formats import State
 from app.kimi.grammar.turn import TurnConstraints
@@ -80,8 +80,6 @@ class JobBuilder:
         constraints = self._constraints(request.conversation)
         if constraints.need_grammar and _outlasts_its_turn(sampling):
             request.adaptations.record(Adaptation.GRAMMAR_DROPPED)
-        if request.replay is not None and self._settings.worker != "replay":
-            raise invalid("replay", "only a server with the replay worker takes this field")
         self._settings.adapt_generation(request, constraints, generation)
         priority = submission.context.caller.priority
         if request.priority is not None:
@@ -110,16 +108,15 @@ class JobBuilder:
                 raise invalid("tokens", "a token id is outside the vocabulary")
             return {"prompt": self.vocabulary.decode(ids)}
         document = body.read_json(submission.body)
-        if "messages" not in document and isinstance(text := document.get("prompt"), str):
-            if "add_special_tokens" not in document or not text:
-                ids = self.vocabulary.encode(text)
-                return {"tokens": ids, "counted": len(ids)}
-            # vLLM's clients send that field, and expect the ids that /v1/completions would use.
+        if "messages" not in document and "prompt" in document:
+            if not (text := body.validate(TokenizeRequest, document).prompt):
+                return {"tokens": [], "counted": 0}
             submission = replace(submission, api="completions", body=encode({"prompt": text}))
         request = self.read(submission)
         self._check_model(request.model)
         prompt = self.prompt(submission, request)
-        ids = [] if submission.count_only else prompt.token_ids
+        pad = self.vocabulary.control.get("<|media_pad|>")
+        ids = [] if submission.count_only else prompt.expanded_ids(pad)
         return {"tokens": ids, "counted": prompt.counted_tokens}
 
     def reply_spec(self, submission: Submission, request: Request, prompt: Prompt) -> ReplySpec:

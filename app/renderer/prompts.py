@@ -37,6 +37,13 @@ class Prompt(Struct):
     def token_ids(self) -> list[int]:
         return array("i", self.ids).tolist()
 
+    def expanded_ids(self, pad: int | None) -> list[int]:
+        """The ids as the model gets them, with each image's pad repeated."""
+        if not self.pictures:
+            return self.token_ids
+        counts = (picture.tokens for picture in self.pictures)
+        return [i for i in self.token_ids for _ in range(next(counts) if i == pad else 1)]
+
     @property
     def length(self) -> int:
         """The tokens that it takes in the model's context."""

@@ -3,10 +3,10 @@
 from app.config.settings import WORKERS
 from app.kimi.families import FAMILIES
 from app.standin.replay.settings import ReplaySettings
-from app.standin.settings import StandInSettings
 from app.standin.small_model.family import SMOLLM2
+from app.standin.small_model.settings import SmallModelSettings
 
 
 def add_to_tables() -> None:
-    WORKERS.update(cpu=StandInSettings, replay=ReplaySettings)
+    WORKERS.update(cpu=SmallModelSettings, replay=ReplaySettings)
     FAMILIES[SMOLLM2.name] = SMOLLM2

@@ -5,13 +5,13 @@ from typing import Any
 from app.config.settings import Settings
 from app.kimi.families import FAMILIES
 from app.standin import WORKER_VARIABLE
-from app.standin.engine_args import small_model_arguments
+from app.standin.cpu_worker.options import Options
+from app.standin.engine_args import standin_engine_args
 from app.standin.small_model.family import SMOLLM2
 
 
 class StandInSettings(Settings):
     needs_gpus = False
-    notice = "This is NOT Kimi: a small model runs on the CPU in its place."
 
     @property
     def reserved_gpus(self) -> int:
@@ -20,7 +20,11 @@ class StandInSettings(Settings):
         return self.topology.gpus if uses_ray else 0
 
     def engine_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return small_model_arguments(self, arguments)
+        return standin_engine_args(self, arguments)
+
+    def worker_arguments(self, options: Options) -> dict[str, Any]:
+        """`options.engine`, as far as this worker can run it."""
+        return options.engine
 
     def worker_environment(self) -> dict[str, str]:
         return {WORKER_VARIABLE: self.worker}

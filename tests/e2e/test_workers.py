@@ -58,12 +58,14 @@ def test_the_grammar_gets_a_valid_call_from_a_model_that_never_saw_one(small):
         assert_fits(*calls_of(choice)[0], [weather])
 
 
-def test_the_small_model_answers_after_a_tool_result(small):
-    messages = [
-        {"role": "user", "content": "What is the weather in Oslo?"},
-        {"role": "assistant", "tool_calls": [call("a")]},
-        {"role": "tool", "tool_call_id": "a", "content": '{"temperature": 7, "sky": "rain"}'},
-    ]
+@pytest.mark.parametrize("calls", [1, 3])
+def test_the_small_model_answers_after_tool_results(small, calls):
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    for call_id in "abc"[:calls]:
+        messages += [
+            {"role": "assistant", "tool_calls": [call(call_id)]},
+            {"role": "tool", "tool_call_id": call_id, "content": '{"celsius": 7, "sky": "rain"}'},
+        ]
     request = {"messages": messages, "tools": [WEATHER], "max_tokens": 8}
     replies = [post(small, request | {"seed": seed}).json()["choices"][0] for seed in range(6)]
     assert all(reply["message"]["content"].strip() for reply in replies)

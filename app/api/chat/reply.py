@@ -4,7 +4,7 @@ from msgspec.json import encode
 
 from app.api.choices import LOGPROBS_PER_CHUNK, ChoicesWriter, finite_logprob
 from app.api.free_text import FreeText, free_text
-from app.protocol.conversation import Json
+from app.protocol.conversation import Json, ToolKind
 from app.protocol.events import Block, Event, Finish, Kind, Logprob, Usage, fold
 from app.protocol.reply_spec import ReplySpec
 
@@ -13,7 +13,9 @@ class ChatWriter(ChoicesWriter):
     def __init__(self, spec: ReplySpec, usage: Usage) -> None:
         object_type = "chat.completion.chunk" if spec.stream else "chat.completion"
         super().__init__(spec, usage, "chatcmpl", object_type)
-        self._custom_tools = spec.options.get("custom_tools", ())
+        self._custom_tools = {
+            name for name, tool in spec.options.tools.items() if tool.kind is ToolKind.CUSTOM
+        }
         self._call_counts = [0] * spec.n
         self._inputs: dict[int, FreeText] = {}  # of the choices that are in a custom tool's call
         self._blocks: list[list[Block]] = [[] for _ in range(spec.n)]
@@ -54,7 +56,7 @@ class ChatWriter(ChoicesWriter):
     def finish(self, choice: int, finish: Finish) -> bytes:
         self._finishes[choice] = finish
         fields: Json = {"delta": {}, **self._ending(choice)}
-        if len(self._finishes) == self.spec.n and not self.spec.options["include_usage"]:
+        if len(self._finishes) == self.spec.n and not self.spec.options.include_usage:
             fields["usage"] = self._usage()  # Moonshot's clients read it here, without asking
         return self._end_input(choice) + self._chunk(choice, fields)
 
@@ -89,7 +91,7 @@ class ChatWriter(ChoicesWriter):
             message["reasoning_content"] = text[Kind.REASONING]
         if calls:
             message["tool_calls"] = calls
-        logprobs = {"content": self._logprobs[choice]} if self.spec.options["logprobs"] else None
+        logprobs = {"content": self._logprobs[choice]} if self.spec.options.logprobs else None
         return {"message": message, "logprobs": logprobs}
 
 

@@ -11,7 +11,7 @@ from app.api.fields import UNSUPPORTED_VLLM_FIELDS, SamplingFields, TopLogprobs
 from app.api.reading import NeutralValues, Reading
 from app.api.tool_use import AnthropicToolChoice, OpenAiToolChoice
 from app.protocol.adaptations import Adaptation, Adaptations
-from app.protocol.conversation import AnswerFormat, Conversation, Json, Request, Thinking, ToolKind
+from app.protocol.conversation import AnswerFormat, Conversation, Json, Request, Thinking
 from app.protocol.errors import invalid
 
 _UNSUPPORTED: NeutralValues = {
@@ -78,11 +78,7 @@ def read_request(document: Json, reading: Reading) -> Request:
         max_tokens=chat.max_completion_tokens or chat.max_tokens,
         logprobs=(chat.top_logprobs or 0) if chat.logprobs else None,
     )
-    conversation = _conversation(chat, reading)
-    request = chat.request(conversation, sampling, reading)
-    tools = conversation.declared_tools()
-    request.options["custom_tools"] = [tool.name for tool in tools if tool.kind is ToolKind.CUSTOM]
-    return request
+    return chat.request(_conversation(chat, reading), sampling, reading)
 
 
 def _conversation(chat: ChatRequest, reading: Reading) -> Conversation:

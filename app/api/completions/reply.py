@@ -39,7 +39,7 @@ class CompletionsWriter(ChoicesWriter):
         return self._chunk(choice, {"text": "", "logprobs": None, **self._ending(choice)})
 
     def _whole_choice(self, choice: int) -> Json:
-        wanted = self.spec.options["logprobs"]
+        wanted = self.spec.options.logprobs
         logprobs = self._table(choice, self._logprobs[choice]) if wanted else None
         return {"text": "".join(self._texts[choice]), "logprobs": logprobs}
 

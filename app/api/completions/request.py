@@ -35,7 +35,7 @@ def read_request(document: Json, reading: Reading) -> Request:
     request = source.request(Conversation([], thinking=Thinking(enabled=False)), sampling, reading)
     request.raw_prompt = _prompt(source.prompt)
     request.echo = bool(source.echo)
-    request.options["skip_special_tokens"] = source.skip_special_tokens is not False
+    request.options.skip_special_tokens = source.skip_special_tokens is not False
     return request
 
 

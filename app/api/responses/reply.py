@@ -6,7 +6,7 @@ from msgspec.json import decode, encode
 from app.api.responses import output
 from app.api.responses.output import OutputItem, StreamEvent
 from app.api.writer import ReplyWriter, named_event
-from app.protocol.conversation import Json, ToolKind
+from app.protocol.conversation import ClientTool, Json, ToolKind
 from app.protocol.events import Event, Finish, Kind, Usage
 from app.protocol.reply_spec import ReplySpec
 
@@ -14,7 +14,7 @@ from app.protocol.reply_spec import ReplySpec
 class ResponsesWriter(ReplyWriter):
     def __init__(self, spec: ReplySpec, usage: Usage) -> None:
         super().__init__(spec, usage)
-        self._echo = decode(spec.options["echo"], type=dict[str, Raw])  # the request's own fields
+        self._echo = decode(spec.options.repeated_fields, type=dict[str, Raw])
         self._items: list[OutputItem] = []
         self._open_kind: Kind | None = None  # of the events that continue the last item
         self._delta_templates: list[bytes] = []
@@ -47,15 +47,15 @@ class ResponsesWriter(ReplyWriter):
     def _new_item(self, event: Event) -> OutputItem:
         options = self.spec.options
         if event.kind is Kind.REASONING:
-            return output.ReasoningItem(options["summary"], options["encrypted"])
+            return output.ReasoningItem(options.reasoning_summary, options.encrypted_reasoning)
         if event.kind is Kind.TEXT:
             return output.TextItem()
-        kind, namespace, name = options["tools"].get(event.text, ("function", "", event.text))
-        if kind == ToolKind.FUNCTION:
-            return output.FunctionCallItem(event.call_id, name, namespace)
-        if kind == ToolKind.CUSTOM:
-            return output.CustomCallItem(event.call_id, name, namespace)
-        return output.TypedCallItem(event.call_id, ToolKind(kind))
+        tool = options.tools.get(event.text) or ClientTool(ToolKind.FUNCTION, "", event.text)
+        if tool.kind is ToolKind.FUNCTION:
+            return output.FunctionCallItem(event.call_id, tool.name, tool.namespace)
+        if tool.kind is ToolKind.CUSTOM:
+            return output.CustomCallItem(event.call_id, tool.name, tool.namespace)
+        return output.TypedCallItem(event.call_id, tool.kind)
 
     def _start_item(self, event: Event) -> bytes:
         item, index = self._new_item(event), len(self._items)
@@ -88,8 +88,8 @@ class ResponsesWriter(ReplyWriter):
 
     def _about_last(self, events: list[StreamEvent]) -> list[StreamEvent]:
         index = len(self._items) - 1
-        place = {"item_id": self._item_id(index), "output_index": index}
-        return [(name, place | fields) for name, fields in events]
+        address = {"item_id": self._item_id(index), "output_index": index}
+        return [(name, address | fields) for name, fields in events]
 
     def _events(self, events: list[StreamEvent]) -> bytes:
         first, self._sequence = self._sequence + 1, self._sequence + len(events)

@@ -85,7 +85,14 @@ def read_request(document: Json, reading: Reading) -> Request:
         "text": document.get("text") or {"format": {"type": "text"}},
         "truncation": source.truncation or "disabled",
     }
-    request.options = _reply_options(source, conversation) | {"echo": encode(echoed).decode()}
+    options, reasoning = request.options, source.reasoning or Reasoning()
+    options.repeated_fields = encode(echoed)
+    options.reasoning_summary = (
+        reasoning.summary or reasoning.generate_summary or "none"
+    ) != "none"
+    options.encrypted_reasoning = source.store is False or "reasoning.encrypted_content" in (
+        source.include or ()
+    )
     return request
 
 
@@ -144,18 +151,3 @@ def _answer_format(format: TextFormat | None) -> AnswerFormat | None:
     if format.definition is None:
         raise invalid("text.format.schema", "Field required")
     return AnswerFormat(format.definition, format.strict, "text.format")
-
-
-def _reply_options(source: ResponsesRequest, conversation: Conversation) -> Json:
-    reasoning = source.reasoning or Reasoning()
-    return {
-        "summary": (reasoning.summary or reasoning.generate_summary or "none") != "none",
-        "encrypted": source.store is False
-        or "reasoning.encrypted_content" in (source.include or ()),
-        # How the client knows each tool that is not a plain function.
-        "tools": {
-            tool.name: [tool.kind.value, tool.namespace, tool.member_name or tool.name]
-            for tool in conversation.declared_tools()
-            if tool.namespace or tool.kind is not ToolKind.FUNCTION
-        },
-    }

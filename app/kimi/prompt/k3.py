@@ -124,18 +124,18 @@ def _in_call_order(
     """Results with their tools' names. The prompt has no ids, so position is the only link."""
     if len(run) == len(calls) == 1 and run[0].call_id == calls[0].id:  # most turns
         return [(calls[0].name, run[0])]
-    places = {f"{call.name}:{place}": place for place, call in enumerate(calls)}
-    places |= {call.id: place for place, call in reversed(list(enumerate(calls)))}
-    if all(result.call_id in places for result in run):
-        ordered = sorted(run, key=lambda result: places[result.call_id])
-        return [(calls[places[result.call_id]].name, result) for result in ordered]
+    positions = {f"{call.name}:{position}": position for position, call in enumerate(calls)}
+    positions |= {call.id: position for position, call in reversed(list(enumerate(calls)))}
+    if all(result.call_id in positions for result in run):
+        ordered = sorted(run, key=lambda result: positions[result.call_id])
+        return [(calls[positions[result.call_id]].name, result) for result in ordered]
     named = []
-    for place, result in enumerate(run, answered):
-        name = result.name or (calls[place].name if place < len(calls) else "")
+    for position, result in enumerate(run, answered):
+        name = result.name or (calls[position].name if position < len(calls) else "")
         if not name:
             refusal = invalid("messages", "a tool result's tool_call_id matches no call before it")
             adaptations.instead_of(refusal, Adaptation.ORPHAN_TOOL_RESULT)
-        elif result.call_id not in places:
+        elif result.call_id not in positions:
             adaptations.record(Adaptation.ORPHAN_TOOL_RESULT)
         named.append((name or _UNKNOWN_TOOL, result))
     return named

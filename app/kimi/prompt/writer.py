@@ -20,7 +20,7 @@ Arguments = TypeVarTuple("Arguments")
 ID_BYTES = 4
 _SHORT_CHARS = 64  # tag names, roles and the like, which many messages share
 _ARGUMENT_BYTES = 500
-_PIECE_CHARS = 400_000  # Moonshot's tokenizer cuts text this often, so cutting here changes no id
+_CHUNK_CHARS = 400_000  # Moonshot's tokenizer cuts text this often, so cutting here changes no id
 
 
 class PromptWriter:
@@ -103,14 +103,14 @@ class PromptWriter:
 
     def _encode(self, text: str) -> bytes:
         ids = array("i")
-        for start in range(0, len(text), _PIECE_CHARS):
+        for start in range(0, len(text), _CHUNK_CHARS):
             if self._encoded_tokens > self._max_encoded_tokens:
                 self._skipped_chars += len(text) - start
                 break
-            piece = text[start : start + _PIECE_CHARS]
-            tokens = self._vocabulary.encode(piece)
+            chunk = text[start : start + _CHUNK_CHARS]
+            tokens = self._vocabulary.encode(chunk)
             self._encoded_tokens += len(tokens)
-            self._encoded_chars += len(piece)
+            self._encoded_chars += len(chunk)
             ids.fromlist(tokens)
         self._encoded_bytes += text.__sizeof__()
         return ids.tobytes()

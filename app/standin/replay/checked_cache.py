@@ -7,7 +7,7 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
-from app.standin.request import Request
+from app.standin.cpu_worker.request import RunningRequest
 
 
 class CorruptCacheError(RuntimeError):
@@ -19,7 +19,7 @@ class CheckedCache:
         """`digests` has an element for each block, in the memory that KV connectors copy."""
         self._digests, self._block_tokens = digests, block_tokens
 
-    def write(self, request: Request, start: int, end: int) -> None:
+    def write(self, request: RunningRequest, start: int, end: int) -> None:
         """Stores the positions from `start` up to `end`."""
         size = self._block_tokens
         first, full = start // size, end // size
@@ -28,7 +28,7 @@ class CheckedCache:
         if end % size and start <= full * size:  # the first write to a block ends its old content
             self._digests[request.blocks[full]] = 0
 
-    def check(self, request: Request, tokens: int) -> None:
+    def check(self, request: RunningRequest, tokens: int) -> None:
         """Raises unless the cache holds the request's first `tokens` tokens."""
         count = tokens // self._block_tokens
         found = self._digests[request.blocks[:count]]
@@ -40,7 +40,7 @@ class CheckedCache:
                 f"at token {wrong[0] * self._block_tokens}"
             )
 
-    def _expected(self, request: Request, blocks: int) -> list[int]:
+    def _expected(self, request: RunningRequest, blocks: int) -> list[int]:
         digests, size = request.digests, self._block_tokens
         for start in range(len(digests) * size, blocks * size, size):
             previous = digests[-1] if digests else 0

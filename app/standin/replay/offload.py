@@ -20,7 +20,7 @@ from vllm.v1.kv_offload.base import (
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 
 from app.config.model import OUR_KEY
-from app.standin.options import KV_BYTES_PER_TOKEN, Options
+from app.standin.cpu_worker.options import KV_BYTES_PER_TOKEN, Options
 from app.standin.replay.clock import sleep_until
 
 

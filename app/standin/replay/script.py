@@ -15,9 +15,9 @@ from app.kimi.family import Family
 from app.kimi.formats import State
 from app.kimi.vocabulary import Vocabulary
 from app.standin import SCRIPT_VARIABLE
+from app.standin.cpu_worker.request import RunningRequest
 from app.standin.replay.directive import TAIL_TOKENS, Directive, find_directive
 from app.standin.replay.turn_writer import TurnWriter
-from app.standin.request import Request
 
 _CLOSING_MARKERS = (
     formats.THINK_END,
@@ -65,7 +65,7 @@ class Player:
         path = os.environ.get(SCRIPT_VARIABLE)
         self._default: list[int] = json.loads(Path(path).read_bytes()) if path else []
 
-    def script(self, request: Request) -> Script:
+    def script(self, request: RunningRequest) -> Script:
         """After a failover, the prompt ends in the tokens that the lost Engine had written."""
         written = len((request.parameters.extra_args or {}).get("written", ()))
         start = request.prompt_length - written
@@ -81,7 +81,7 @@ class Player:
         script.advance(token)
         return token
 
-    def _tokens(self, request: Request, start: int, written: int) -> list[int]:
+    def _tokens(self, request: RunningRequest, start: int, written: int) -> list[int]:
         parameters = request.parameters
         tail = self._vocabulary.decode(request.tokens[max(0, start - TAIL_TOKENS) : start].tolist())
         if directive := find_directive(tail):

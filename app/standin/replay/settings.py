@@ -7,17 +7,23 @@ from zlib import crc32
 
 from pydantic import Field, field_validator
 
+from app.api.body import RequestModel, TokenId, validate
 from app.config.model import HubRepository
 from app.kimi.vocabulary import is_hub_name, load_vocabulary
 from app.protocol.conversation import Request
 from app.protocol.errors import invalid
 from app.protocol.messages import Generation
 from app.sizing.step_time import DRAFT_ACCEPTANCE, GPU_SPEEDS
-from app.standin.engine_args import replay_arguments
+from app.standin.cpu_worker.options import Options
 from app.standin.replay.clock import ScaledClock
+from app.standin.replay.engine_args import replay_arguments
 from app.standin.replay.improvise import improvise
 from app.standin.settings import StandInSettings
 from app.util.clock import Clock
+
+
+class _ReplayField(RequestModel):
+    token_ids: list[TokenId]
 
 
 class ReplaySettings(StandInSettings):
@@ -54,21 +60,23 @@ class ReplaySettings(StandInSettings):
         name = self.tokenizer or self.model
         return [HubRepository(name, self.tokenizer_revision, False)] if is_hub_name(name) else []
 
-    def engine_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return replay_arguments(self, arguments)
+    def worker_arguments(self, options: Options) -> dict[str, Any]:
+        return replay_arguments(self, options)
 
     def adapt_generation(self, request: Request, constraints: Any, generation: Generation) -> None:
         """Gives the worker a script for each choice: the request's own, or an improvised one."""
         family = self.model_family
         vocabulary = load_vocabulary(self.vocabulary_source, family)
-        if max(request.replay or (), default=0) >= len(vocabulary.pieces):
+        field = request.other_fields.get("replay")
+        given = None if field is None else validate(_ReplayField, field, "replay").token_ids
+        if max(given or (), default=0) >= len(vocabulary.pieces):
             raise invalid("replay.token_ids", "a token id is outside the vocabulary")
         for choice in generation.choices:
-            if request.replay is None:
+            if given is None:
                 seed = crc32(generation.prompt, (choice.seed or choice.index) % 2**32)
                 script = improvise(family, vocabulary, request.conversation, constraints, seed)
             else:
-                script = array("i", request.replay).tobytes()
+                script = array("i", given).tobytes()
             choice.worker_args = {"script": script}
         if generation.images:
             _replace_images_with_pads(generation, vocabulary.control["<|media_pad|>"])
@@ -79,9 +87,9 @@ def _replace_images_with_pads(generation: Generation, pad: int) -> None:
     salt keeps different images apart in the prefix cache."""
     ids, start = array("i", generation.prompt), 0
     for count in generation.image_tokens:
-        place = ids.index(pad, start)
-        ids[place : place + 1] = array("i", [pad]) * count
-        start = place + count
+        position = ids.index(pad, start)
+        ids[position : position + 1] = array("i", [pad]) * count
+        start = position + count
     generation.prompt = ids.tobytes()
     generation.salt += blake2b(b"".join(generation.images)).hexdigest()
     generation.images, generation.image_tokens = [], []

@@ -26,13 +26,13 @@ from app.config.kv_transfer import NIXL
 from app.kimi.families import family_named
 from app.kimi.vocabulary import load_vocabulary
 from app.sizing.step_time import DraftCounts, Work
+from app.standin.cpu_worker.base import LAYER, CpuWorker, Masks
+from app.standin.cpu_worker.request import Logprobs, RunningRequest, Scheduled
 from app.standin.replay import lockstep
 from app.standin.replay.checked_cache import CheckedCache
 from app.standin.replay.clock import GpuClock, sleep_until
 from app.standin.replay.drafts import Drafter, Proposal
 from app.standin.replay.script import Player, Script
-from app.standin.request import Logprobs, Request, Scheduled
-from app.standin.worker import LAYER, CpuWorker, Masks
 
 
 @dataclass(slots=True)
@@ -197,7 +197,7 @@ class ReplayWorker(CpuWorker):
         top = request.parameters.logprobs
         return [] if top is None else [_certain(token, top) for token in request.tokens[known:]]
 
-    def prompt_logprobs(self, request: Request, top: int) -> LogprobsTensors:
+    def prompt_logprobs(self, request: RunningRequest, top: int) -> LogprobsTensors:
         rows = [_certain(token, top) for token in request.tokens[1:]]
         table = torch.tensor(rows, dtype=torch.float32).reshape(-1, top + 1, 2)
         ranks = torch.ones(len(rows), dtype=torch.int32)

@@ -11,9 +11,9 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from vllm.sampling_params import SamplingParams
 from vllm.v1.outputs import LogprobsTensors
 
+from app.standin.cpu_worker.base import CpuWorker, Masks
+from app.standin.cpu_worker.request import Logprobs, RunningRequest, Scheduled
 from app.standin.replay.script import allowed_tokens
-from app.standin.request import Logprobs, Request, Scheduled
-from app.standin.worker import CpuWorker, Masks
 
 
 class SmallModelWorker(CpuWorker):
@@ -63,7 +63,7 @@ class SmallModelWorker(CpuWorker):
             if is_prefill and (top := request.parameters.prompt_logprobs) is not None:
                 self._score_prompt(request, chunk, top)
 
-    def _score_prompt(self, request: Request, hidden: torch.Tensor, top: int) -> None:
+    def _score_prompt(self, request: RunningRequest, hidden: torch.Tensor, top: int) -> None:
         following = request.tokens[request.computed + 1 :][: len(hidden)]
         targets = torch.tensor(following.tolist(), dtype=torch.long)[:, None]
         logprobs = self._model.lm_head(hidden[: len(targets)]).log_softmax(-1)
@@ -73,7 +73,7 @@ class SmallModelWorker(CpuWorker):
         chunks = self._prompt_scores.setdefault(request.id, [])
         chunks.append(LogprobsTensors(ids.int(), values, ranks.int()))
 
-    def prompt_logprobs(self, request: Request, top: int) -> LogprobsTensors:
+    def prompt_logprobs(self, request: RunningRequest, top: int) -> LogprobsTensors:
         chunks = self._prompt_scores.pop(request.id)
         return LogprobsTensors(*(torch.cat([chunk[i] for chunk in chunks]) for i in range(3)))
 
@@ -125,7 +125,7 @@ class SmallModelWorker(CpuWorker):
         return [[(other, float(logprobs[other])) for other in ranked]]
 
 
-def _penalised(raw: torch.Tensor, request: Request) -> torch.Tensor:
+def _penalised(raw: torch.Tensor, request: RunningRequest) -> torch.Tensor:
     parameters, logits = request.parameters, raw.clone()
     for token, bias in (parameters.logit_bias or {}).items():
         logits[token] += bias

@@ -43,7 +43,6 @@ def json_schema(**fields):
         ({"min_tokens": 9, "max_tokens": 8}, "min_tokens"),
         ({"max_tokens": 20.5}, "max_tokens"),
         ({"repetition_detection": {"max_pattern_size": 4}}, "repetition_detection"),
-        ({"replay": {"token_ids": [1]}}, "replay"),
         ({"tool_choice": "any"}, "tool_choice"),
         ({"tool_choice": "required", "tools": []}, "tool_choice"),
         ({"tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),

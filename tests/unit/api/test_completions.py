@@ -7,9 +7,7 @@ import pytest
 
 from app.api.tokens import DETOKENIZE, tokenizer_info
 from app.parser.reply import Reply
-from app.protocol.context import RequestContext
 from app.protocol.errors import ApiError
-from app.protocol.messages import Submission
 from app.protocol.stream import Step
 from tests.support import HELLO, WEATHER, pipeline, sse_events
 
@@ -110,13 +108,11 @@ def test_a_remote_tokenizer_finds_the_end_token_and_gets_its_text_back(family):
     kimi = pipeline(family)
 
     def ask(api, **body):
-        return kimi.rendering.tokenize(
-            Submission(RequestContext(""), api, json.dumps(body).encode())
-        )
+        return kimi.tokenize(body, api)
 
     end = tokenizer_info(kimi.family)["eos_token"]
     ids = ask("chat", prompt=f"{end}é", add_special_tokens=False)["tokens"]
     assert ids[0] == kimi.stop and ask(DETOKENIZE, tokens=ids) == {"prompt": f"{end}é"}
-    assert kimi.stop not in ask("chat", prompt=end)["tokens"]
+    assert ask("chat", prompt=end)["tokens"] == [kimi.stop]
     with pytest.raises(ApiError, match="outside the vocabulary"):
         ask(DETOKENIZE, tokens=[200_000])

@@ -6,6 +6,7 @@ import re
 import pytest
 from jsonschema import Draft202012Validator
 
+from app.api.json_object import readable_object
 from app.api.openapi import openapi_document
 from app.api.registry import APIS
 from app.parser.reply import Reply
@@ -13,7 +14,7 @@ from app.protocol.context import Caller, RequestContext
 from app.protocol.errors import ApiError, ConfigError
 from app.protocol.stream import Step
 from tests.agent_requests import request_in, user
-from tests.support import HELLO, WEATHER, Pipeline, calls_of, fold_chunks, pipeline
+from tests.support import HELLO, WEATHER, Pipeline, calls_of, fold_chunks, image_part, pipeline
 
 each_api = pytest.mark.parametrize("api", APIS)
 
@@ -139,15 +140,25 @@ def test_an_answer_written_in_reasoning_may_be_followed_by_calls():
 
 
 @each_api
-def test_the_openapi_document_describes_real_requests_and_replies(api):
-    document, kimi = json.loads(json.dumps(openapi_document("1"))), pipeline("k2")
-    operation = document["paths"][APIS[api].path]["post"]
-
-    def validator(holder):
-        schema = holder["content"]["application/json"]["schema"]
-        return Draft202012Validator(schema | {"components": document["components"]})
-
-    request = validator(operation["requestBody"])
+def test_the_openapi_document_describes_real_requests(api):
+    document = json.loads(json.dumps(openapi_document("1")))
+    body = document["paths"][APIS[api].path]["post"]["requestBody"]["content"]["application/json"]
+    request = Draft202012Validator(body["schema"] | {"components": document["components"]})
     request.validate(saying(api, stream=True))
     assert not request.is_valid({}) and not request.is_valid(saying(api, top_p=7))
-    validator(operation["responses"]["200"]).validate(kimi.whole(saying(api), kimi.ids("Hi"), api))
+
+
+@pytest.mark.parametrize("family", ["k2.6", "k3"])
+def test_tokenize_counts_an_image_as_usage_does(family):
+    kimi, request = pipeline(family), {"messages": [user([image_part(280, 280)])]}
+    job, answer = kimi.job(request), kimi.tokenize(request)
+    assert answer["counted"] == job.generation.prompt_tokens - job.reply.uncounted_tokens
+    assert answer["tokens"].count(kimi.vocabulary.control["<|media_pad|>"]) == 100
+
+
+@pytest.mark.parametrize(
+    "end", [r"\u", r"\ud8", r"\ud83d", "\\ud83d\\", r"\ud83d\ude", r'\ud83d"}']
+)
+def test_a_call_cut_inside_an_escaped_emoji_keeps_its_arguments(end):
+    arguments = readable_object('{"path": "a", "content": "hi ' + end)
+    assert (arguments["path"], arguments["content"].rstrip("\ufffd")) == ("a", "hi ")

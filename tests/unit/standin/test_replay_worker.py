@@ -14,19 +14,21 @@ from app.config.shipped import config_text
 from app.protocol.errors import ConfigError
 from app.sizing.step_time import DraftCounts, StepTime, Work
 from app.standin import LAG_VARIABLE, WORKER_VARIABLE, calibration
+from app.standin.cpu_worker.request import RunningRequest
 from app.standin.replay.checked_cache import CheckedCache, CorruptCacheError
 from app.standin.replay.clock import CATCH_UP_S, GpuClock
 from app.standin.replay.directive import directive
 from app.standin.replay.drafts import Drafter
 from app.standin.replay.script import Player, Script
-from app.standin.request import Request
 from tests.support import ROOT, calls_of, pipeline, tokenizer_for, tool
 
 
 def request(tokens, blocks=(), **parameters):
     defaults = {"extra_args": None, "ignore_eos": False, "min_tokens": 0, "max_tokens": 1000}
     parameters = SimpleNamespace(**defaults | parameters)
-    return Request("id", parameters, array("i", tokens), len(tokens), list(blocks), computed=0)
+    return RunningRequest(
+        "id", parameters, array("i", tokens), len(tokens), list(blocks), computed=0
+    )
 
 
 @pytest.fixture

@@ -23,8 +23,8 @@ from vllm.v1.outputs import (
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from app.config.model import OUR_KEY
-from app.standin.options import HEAD_SIZE, KV_BYTES_PER_TOKEN, Options
-from app.standin.request import Logprobs, Request, Scheduled
+from app.standin.cpu_worker.options import HEAD_SIZE, KV_BYTES_PER_TOKEN, Options
+from app.standin.cpu_worker.request import Logprobs, RunningRequest, Scheduled
 
 LAYER = "layers.0"
 # A row for each position, with a bit for each token that is allowed.
@@ -43,7 +43,7 @@ class CpuWorker(WorkerBase):
         """Appends at least one token to the request. Returns the logprobs of each, if asked."""
         raise NotImplementedError
 
-    def prompt_logprobs(self, request: Request, top: int) -> LogprobsTensors:
+    def prompt_logprobs(self, request: RunningRequest, top: int) -> LogprobsTensors:
         """A row for each prompt token after the first: that token, then the `top` likeliest."""
         raise NotImplementedError
 
@@ -54,7 +54,7 @@ class CpuWorker(WorkerBase):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         self.options = msgspec.convert(self.vllm_config.additional_config[OUR_KEY], Options)
-        self._requests: dict[str, Request] = {}
+        self._requests: dict[str, RunningRequest] = {}
         self._batches: deque[list[Scheduled]] = deque()
 
     def get_kv_cache_layer_configs(self) -> dict[str, object]:
@@ -127,7 +127,7 @@ class CpuWorker(WorkerBase):
             self.forget(request_id)
         requests, running = self._requests, step.scheduled_cached_reqs
         for new in step.scheduled_new_reqs:  # a preempted request comes back as a new one
-            requests[new.req_id] = Request(
+            requests[new.req_id] = RunningRequest(
                 id=new.req_id,
                 parameters=new.sampling_params,
                 tokens=array("i", np.asarray(new.prefill_token_ids, np.int32).tobytes()),

@@ -11,7 +11,7 @@ Logprobs = list[tuple[int, float]]  # for one position; the sampled token comes 
 
 
 @dataclass(eq=False, slots=True)
-class Request:
+class RunningRequest:
     id: str
     parameters: "SamplingParams"
     tokens: "array[int]"  # the prompt, then the output; a list of a long prompt is slow to build
@@ -25,7 +25,7 @@ class Request:
 class Scheduled:
     """A request's part of one step."""
 
-    request: Request
+    request: RunningRequest
     tokens: int  # to compute, drafts aside
     draft_slots: int
     is_new: bool  # it starts, or returns after preemption, so `computed` is its cache hit
