@@ -1,10 +1,12 @@
 """What the tests share: Kimi's vocabulary, the cases, and the pipeline without Ray."""
 
+import asyncio
 import base64
 import io
 import json
 import os
 import shutil
+import threading
 from functools import cache
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from app.protocol.context import Caller, RequestContext
 from app.protocol.errors import ConfigError
 from app.protocol.messages import Submission
 from app.renderer.jobs import JobBuilder
+from app.util.children import Children
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -118,12 +121,35 @@ def case_request(case):
     return request
 
 
+class InProcess(Children):
+    """Saves a process for each grammar and image. It has no limits."""
+
+    async def run(self, key, cpu_seconds, function, *args):
+        return function(*args)
+
+
+@cache
+def _loop():
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def result_of(coroutine):
+    """Its result, whether or not the test has an event loop of its own."""
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result()
+
+
 class Pipeline:
-    def __init__(self, family, **args):
+    def __init__(self, family, children=InProcess, **args):
+        args = {"fetch_urls": False} | args
         args = {"model": "m", "family": family, "tokenizer": tokenizer_for(family)} | args
         self.settings = load_settings(args)
         self.family = self.settings.model_family
-        self.rendering, self.replying = JobBuilder(self.settings), ReplyResources(self.settings)
+        self.rendering, self.replying = (
+            JobBuilder(self.settings, children),
+            ReplyResources(self.settings),
+        )
         self.vocabulary = self.rendering.vocabulary
         self.stop = self.vocabulary.stop_ids(self.family.format)[0]
 
@@ -131,21 +157,21 @@ class Pipeline:
         body = request if isinstance(request, bytes) else json.dumps(request).encode()
         context = context or RequestContext("id", Caller(cache_salt=salt))
         submission = Submission(context, api, body, context_length)
-        return self.rendering.job(submission, self.rendering.read(submission))
+        return result_of(self.rendering.job(submission))
 
     def _read(self, request, api):
         submission = Submission(RequestContext("id"), api, json.dumps(request).encode())
         return submission, self.rendering.read(submission)
 
     def prompt(self, request, api="chat"):
-        return self.rendering.prompt(*self._read(request, api))
+        return result_of(self.rendering.prompt(*self._read(request, api)))
 
     def tokenize(self, request, api="chat"):
         submission = Submission(RequestContext("id"), api, json.dumps(request).encode())
-        return self.rendering.tokenize(submission)
+        return result_of(self.rendering.tokenize(submission))
 
     def constraints(self, request, api="chat"):
-        return self.rendering.constraints(*self._read(request, api))[0]
+        return self.rendering.constraints(self._read(request, api)[1])
 
     def text(self, request, api="chat"):
         return self.vocabulary.decode(self.prompt(request, api).token_ids)
@@ -168,7 +194,7 @@ class Pipeline:
 
     def raw_reply(self, request, ids, step=None, api="chat"):
         read = self._read(request, api)
-        spec = self.rendering.reply_spec(*read, self.rendering.prompt(*read))
+        spec = self.rendering.reply_spec(*read, result_of(self.rendering.prompt(*read)))
         return reply_offline(self.replying, spec, 100, ids, step)
 
     def whole(self, request, ids, api="chat"):

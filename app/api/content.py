@@ -18,6 +18,7 @@ from app.protocol.notes import omission_note
 _TEXT_FIELDS = {"refusal": "refusal"} | dict.fromkeys(
     ["text", "input_text", "output_text", "reasoning_text", "summary_text"], "text"
 )
+_NO_CONTENT = "it has neither data nor a URL, and this server stores no files"
 BILLING_HEADER = "x-anthropic-billing-header"
 # Its `key=value;` pairs, or else the whole line: some gateways join blocks without a newline.
 _BILLING_LINE = re.compile(
@@ -78,6 +79,16 @@ def _blocks(content: object, where: str) -> list[Json]:
     return content
 
 
+def _url_in(source: object, fields: tuple[str, ...]) -> str:
+    """A source's URL or bare base64, or a data: URL if it states its type apart from its data."""
+    if not isinstance(source, dict):
+        return source if isinstance(source, str) else ""
+    url = next((u for field in fields if isinstance(u := source.get(field), str) and u), "")
+    if url and source.get("type") == "base64" and not url.startswith("data:"):
+        return f"data:{str(source.get('media_type') or '').replace(',', '')};base64,{url}"
+    return url
+
+
 def _tool_result(block: Json, where: str, adaptations: Adaptations) -> Message:
     result = read_content("tool", block.get("content") or "", f"{where}.content", adaptations)
     parts = list(result.parts)
@@ -94,11 +105,17 @@ class _ContentReader:
         self._reasoning: list[str] = []
         self._calls: list[ToolCall] = []
         self._loads: list[Tool | str] = []
+        self._refusals: list[tuple[str, str]] = []
 
     def message(self) -> Message:
         reasoning = "".join(self._reasoning)
         return Message(
-            self._role, self._parts, reasoning=reasoning, calls=self._calls, loads=self._loads
+            self._role,
+            self._parts,
+            reasoning=reasoning,
+            calls=self._calls,
+            loads=self._loads,
+            refusals=self._refusals,
         )
 
     def read(self, content: object, where: str) -> None:
@@ -109,6 +126,8 @@ class _ContentReader:
                 self.read_block(block, f"{where}[{index}]")
 
     def read_block(self, block: Json, where: str) -> None:
+        if "type" not in block and len(kinds := block.keys() & {"image_url", "video_url"}) == 1:
+            block = block | {"type": kinds.pop()}  # vLLM's short form
         kind, from_assistant = body.text_of(block, "type", where), self._role == "assistant"
         if kind in _TEXT_FIELDS:
             self._text(body.text_of(block, _TEXT_FIELDS[kind], where))
@@ -121,8 +140,11 @@ class _ContentReader:
             arguments = json.dumps(block.get("input", {}), ensure_ascii=False)
             self._calls.append(ToolCall(call_id, name, arguments))
         elif kind in ("image", "image_url", "input_image"):
-            self._image(block, where)
+            self._image(block, False, where)
+        elif kind in ("video", "video_url", "input_video"):
+            self._image(block, True, where)
         elif kind in ("document", "file", "input_file"):
+            self._check_citations(block, where)
             self._document(block, where)
         elif kind == "tool_reference":
             self._loads.append(name := body.text_of(block, "tool_name", where))
@@ -130,6 +152,7 @@ class _ContentReader:
         elif kind == "tool_addition" and isinstance(block.get("tool"), dict):
             self._tool_addition(block["tool"], f"{where}.tool")
         elif kind == "search_result":
+            self._check_citations(block, where)
             self._text(f"{block.get('title', '')} ({block.get('source', '')})\n")
             self.read(block.get("content") or "", f"{where}.content")
         elif kind == "compaction" and isinstance(block.get("content"), str):
@@ -153,34 +176,42 @@ class _ContentReader:
         else:
             self._reasoning.append(body.text_of(block, key, where))
 
-    def _image(self, block: Json, where: str) -> None:
-        source, link = block.get("source"), block.get("image_url")
-        if isinstance(source, dict) and source.get("type") == "base64":
-            url = "data:image;base64," + body.text_of(source, "data", f"{where}.source")
-        elif isinstance(link, dict) and "url" in link:
-            url = body.text_of(link, "url", f"{where}.image_url")
-        elif isinstance(link, str):
-            url = link
+    def _image(self, block: Json, is_video: bool, where: str) -> None:
+        fields = ("source", "image_url", "video_url", "image", "video", "url")
+        source = next((block[field] for field in fields if block.get(field)), None)
+        if url := _url_in(source, ("url", "data")):
+            self._parts.append(Image(url, where, is_video or url.startswith("data:video/")))
         else:
-            return self._omit(block, where, "only base64 images are read, and nothing is fetched")
-        return self._parts.append(Image(url, where))
+            self._omit(block, where, _NO_CONTENT)
 
     def _document(self, block: Json, where: str) -> None:
         source = block.get("source") or block.get("file") or block
         if not isinstance(source, dict):
             raise invalid(where, "its source or file must be an object")
         title = str(block.get("title") or source.get("filename") or "")
-        data = source.get("data") or source.get("file_data") or source.get("file_url")
+        url = _url_in(source, ("data", "file_data", "file_url", "url"))
+        if source.get("type") in ("text", "content") and title:
+            self._text(f"[The file {title[:200]}, as text]\n")
+        if isinstance(block.get("context"), str):
+            self._text(block["context"] + "\n")
         if source.get("type") == "text":
             self._text(body.text_of(source, "data", f"{where}.source"))
         elif source.get("type") == "content":
             self.read(source.get("content"), f"{where}.source.content")
-        elif not isinstance(data, str) or re.match(r"(?!data:)\w{1,16}:", data):
-            self._omit(block, where, "only base64 files are read, and nothing is fetched")
-        elif data.startswith("data:image/"):
-            self._parts.append(Image(data, where))
+        elif not url:
+            self._omit(block, where, _NO_CONTENT)
+        elif url.startswith(("data:image/", "data:video/")) and not url.startswith(
+            "data:image/svg"
+        ):
+            self._parts.append(Image(url, where, url.startswith("data:video/")))
         else:
-            self._parts.append(Document(data.rpartition(",")[2], title, where))
+            self._parts.append(Document(url, title, where))
+
+    def _check_citations(self, block: Json, where: str) -> None:
+        if isinstance(citations := block.get("citations"), dict) and citations.get("enabled"):
+            refusal = f"{where}.citations", "this server makes no citations"
+            self._adaptations.instead_of(invalid(*refusal), Adaptation.FIELD_IGNORED)
+            self._refusals.append(refusal)
 
     def _tool_addition(self, tool: Json, where: str) -> None:
         if tool.get("type") == "tool_reference":
@@ -190,6 +221,7 @@ class _ContentReader:
 
     def _omit(self, block: Json, where: str, reason: str) -> None:
         kind = block["type"][:64]
-        refusal = invalid(where, f"the type {kind!r} is not supported here: {reason}")
-        self._adaptations.instead_of(refusal, Adaptation.PART_REPLACED)
+        refusal = where, f"the type {kind!r} is not supported here: {reason}"
+        self._adaptations.instead_of(invalid(*refusal), Adaptation.PART_REPLACED)
+        self._refusals.append(refusal)
         self._parts.append(omission_note(f"A part of type {kind}", reason))

@@ -15,6 +15,9 @@ _MOONSHOT_TOOL_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_-]{0,127}")
 
 def check_request(request: Request, limits: Limits) -> None:
     conversation, sampling = request.conversation, request.sampling
+    for message in conversation.messages[conversation.newest_input() :]:
+        for refusal in message.refusals:
+            raise invalid(*refusal)
     if request.n > limits.n:
         raise over_limit("n", "n", limits.n)
     if len(request.stop) > limits.stop_strings:

@@ -1,9 +1,10 @@
 """What `render` and `parse` share: they answer JSON lines without a server."""
 
 import argparse
+import asyncio
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 
 from app.api.writer import ReplyWriter
 from app.config.settings import Settings, load_settings
@@ -27,12 +28,12 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
     return settings
 
 
-def answer_each_line(answer: Callable[[bytes], object]) -> int:
+def answer_each_line(answer: Callable[[bytes], Coroutine[None, None, object]]) -> int:
     """A bad line gives an error line, and the others go on."""
-    for line in sys.stdin.buffer:
-        if line.strip():
+    with asyncio.Runner() as runner:
+        for line in filter(bytes.strip, sys.stdin.buffer):
             try:
-                result = answer(line)
+                result = runner.run(answer(line))
             except ApiError as error:
                 result = ReplyWriter.error_body(error)
             sys.stdout.buffer.write(json.dumps(result, ensure_ascii=False).encode() + b"\n")

@@ -29,6 +29,7 @@ _K25 = Family(
     thinks="optionally",
     typescript_tools=True,
     image_patches=16_384,
+    frame_patches=4_096,
 )
 _K3 = Family(
     name="k3",

@@ -28,6 +28,7 @@ class Family:
     after_default_system: str = ""
     typescript_tools: bool = False
     image_patches: int = 0  # the most 14x14 patches an image keeps; 0 for a text-only model
+    frame_patches: int = 0  # the same for a frame; 0 for a model that takes no video
     pending_tokens: int = 0  # the prompt's last tokens, which Moonshot does not count
     top_p: float = 0.95
     efforts: tuple[str, ...] = ()  # the thinking efforts that its prompt can state

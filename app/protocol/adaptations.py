@@ -21,6 +21,7 @@ class Adaptation(StrEnum):
     HISTORY_TRUNCATED = auto()
     HOSTED_TOOL_DROPPED = auto()
     ITEM_SKIPPED = auto()
+    MEDIA_REDUCED = auto()
     ORPHAN_TOOL_RESULT = auto()
     PART_REPLACED = auto()
     REASONING_UNREADABLE = auto()

@@ -16,19 +16,36 @@ ToolChoice = Literal["auto", "none", "required"]
 
 
 class Image(Struct, frozen=True):
-    url: str
+    """An image or a video, as it was sent."""
+
+    url: str  # or bare base64
     where: str  # the request field that holds it, for errors
+    is_video: bool = False
 
 
 class Document(Struct, frozen=True):
-    """An attached file. The Renderer replaces it with its text."""
+    """A file of any kind, as it was sent."""
 
-    data: str  # base64
+    url: str  # or bare base64
     title: str
     where: str
 
+    @property
+    def data(self) -> str:
+        return self.url
 
-Part = str | Image | Document
+
+class Picture(Struct, eq=False):
+    """What the vision encoder gets: an image, a page, or a few frames of a video."""
+
+    data: bytes  # `util/pixels.py` decodes it
+    width: int  # before any shrinking
+    height: int
+    tokens: int
+    is_video: bool = False
+
+
+Part = str | Image | Document | Picture  # the Renderer leaves only text and pictures
 
 
 class ToolCall(Struct, frozen=True):
@@ -79,10 +96,7 @@ class Message(Struct, frozen=True):
     call_id: str = ""  # the call that a tool message answers
     tools: list[Tool] = []  # a system message that declares tools has no other content
     loads: list[Tool | str] = []  # tools to declare after it; a string names a deferred tool
-
-    @property
-    def images(self) -> list[Image]:
-        return [part for part in self.parts if isinstance(part, Image)]
+    refusals: list[tuple[str, str]] = []  # for what it lost: the field, and the reason
 
 
 class AnswerFormat(Struct):
@@ -122,11 +136,17 @@ class Conversation(Struct):
         """One tool for each name. A later declaration replaces an earlier one."""
         return list({tool.name: tool for tool in self.declared_tools()}.values())
 
-    def media(self) -> list[Image | Document]:
-        return [p for message in self.messages for p in message.parts if not isinstance(p, str)]
+    def newest_input(self) -> int:
+        """The index from which the messages are the user's newest input, which can be refused.
 
-    def images(self) -> list[Image]:
-        return [part for part in self.media() if isinstance(part, Image)]
+        Only the last user message counts: an earlier one that was refused is still in the history.
+        One that follows tool results is the agent's, which puts their images and files there.
+        """
+        messages, end = self.messages, len(self.messages)
+        while end and messages[end - 1].role == "system":
+            end -= 1
+        follows_results = end > 1 and messages[end - 2].role == "tool"
+        return end - 1 if end and messages[end - 1].role == "user" and not follows_results else end
 
 
 class Sampling(Struct):
@@ -185,8 +205,3 @@ class Request(Struct):
     other_fields: Json = {}  # those that the API does not define, for a plugin to read
     options: ReplyOptions = field(default_factory=ReplyOptions)
     adaptations: Adaptations = field(default_factory=Adaptations)
-
-    @property
-    def has_media(self) -> bool:
-        """Whether rendering decodes an image or a document, which is too slow for an event loop."""
-        return bool(self.conversation.media())

@@ -28,13 +28,13 @@ _OUTLINE = Decoder(dict[str, list[Raw] | dict[str, Raw] | str | int | float | bo
 
 
 class Histories:
-    def __init__(self, limits: Limits, strict: bool, cache_bytes: int) -> None:
-        self._limits, self._strict = limits, strict
+    def __init__(self, limits: Limits, cache_bytes: int) -> None:
+        self._limits = limits
         self._cache: ReadCache = Cache(cache_bytes)
 
-    def read(self, api: Api, body: bytes, salt: str) -> Request:
+    def read(self, api: Api, body: bytes, salt: str, strict: bool = False) -> Request:
         """Gives the same request as reading the whole body would."""
-        reading = _CachedReading(self._limits, self._strict, self._cache, salt)
+        reading = _CachedReading(self._limits, strict, self._cache, salt)
         document = read_json(body) if api.is_raw else _split(body, api.history_field)
         request = api.read(document, reading)
         request.other_fields = {name: document[name] for name in document.keys() - api.field_names}
@@ -67,7 +67,7 @@ class _CachedReading(Reading):
         if not isinstance(source, Raw):
             return super().value(source, where, read)
         text = bytes(source)
-        key = (self._salt, read, where, text)  # images and tools remember where they were
+        key = (self._salt, self.adaptations.strict, read, where, text)  # parts keep their `where`
         known = self._cache.get(key)
         if known is None:
             adaptations = Adaptations(self.adaptations.strict)

@@ -1,7 +1,10 @@
 """Turns a request's bytes into a job. This is the Renderer's work, without Ray."""
 
+import asyncio
 import time
+from collections.abc import Callable
 from hashlib import blake2b
+from typing import Any, TypeVar
 
 from msgspec.json import encode
 from msgspec.structs import replace
@@ -14,7 +17,7 @@ from app.kimi.formats import State
 from app.kimi.grammar.turn import TurnConstraints
 from app.kimi.vocabulary import load_vocabulary
 from app.protocol.adaptations import Adaptation
-from app.protocol.conversation import Conversation, Json, Request, Sampling
+from app.protocol.conversation import Conversation, Json, Message, Request, Sampling
 from app.protocol.errors import ApiError, ErrorCode, invalid, over_limit
 from app.protocol.grammar import GrammarSpec
 from app.protocol.messages import Choice, Generation, Job, Submission
@@ -22,46 +25,72 @@ from app.protocol.reply_spec import ReplySpec
 from app.renderer.affinity import conversation_affinity, raw_affinity
 from app.renderer.grammars import Grammars
 from app.renderer.history import Histories
+from app.renderer.media.attachments import Attachments
 from app.renderer.prompts import UNLIMITED, Prompt, PromptBuilder
+from app.util.children import Children, preload
 
+T = TypeVar("T")
+INLINE_BYTES = 512 << 10  # a larger body is read and rendered on a thread
 MIN_PRIORITY = -1_000
 
 
 class JobBuilder:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, children: type[Children] = Children) -> None:
         self._settings, self._family = settings, settings.model_family
         self.vocabulary = load_vocabulary(settings.vocabulary_source, self._family)
-        eighth = (settings.prompt_cache_mb << 20) // 8
-        self._histories = Histories(settings.limits, settings.strict_api, 3 * eighth)
-        self._prompts = PromptBuilder(settings, self.vocabulary, 4 * eighth)
-        self.grammars = Grammars(settings, self.vocabulary, eighth)
+        preload(__name__)
+        share = (settings.prompt_cache_mb << 20) // 16
+        self._histories = Histories(settings.limits, 6 * share)
+        self._attachments = Attachments(settings, 3 * share, children)
+        self._prompts = PromptBuilder(settings, self.vocabulary, 6 * share)
+        self._grammars = Grammars(settings, self.vocabulary, share, children)
+
+    async def job(self, submission: Submission) -> Job:
+        """A follow-up turn stays on the event loop, where it is cheapest."""
+        large = len(submission.body) > INLINE_BYTES
+        request = await _call(large, self.read, submission)
+        self._check_model(request.model)
+        constraints = self.constraints(request)
+        enforced = constraints
+        if _outlasts_its_turn(request.sampling) and constraints.need_grammar:
+            request.adaptations.record(Adaptation.GRAMMAR_DROPPED)
+            enforced = TurnConstraints(constraints.start, tools=[])
+        salt, key_name = _salt(submission, request), submission.context.caller.name
+        grammar, cached = await self._grammars.get(enforced, salt, key_name)
+        messages = await self._messages(submission, request)
+        # With a new grammar come new tools, whose part of the prompt is not cached either.
+        slow = large or not cached or messages is not request.conversation.messages
+        return await _call(slow, self._job, submission, request, messages, constraints, grammar)
 
     def read(self, submission: Submission) -> Request:
-        """Parses and checks a request. It decodes no image or document, and tokenizes nothing."""
-        salt = submission.context.caller.cache_salt
-        request = self._histories.read(APIS[submission.api], submission.body, salt)
+        """Parses and checks a request. It decodes no attachment, and tokenizes nothing."""
+        caller = submission.context.caller
+        strict = self._settings.strict_api or caller.strict_api
+        request = self._histories.read(
+            APIS[submission.api], submission.body, caller.cache_salt, strict
+        )
         rules.check_request(request, self._settings.limits)
-        if self._settings.strict_api:
+        if strict:
             rules.check_as_moonshot(request, self._family)
         return request
 
-    def job(self, submission: Submission, request: Request) -> Job:
-        grammar = self.grammars.get(*self.constraints(submission, request))
-        return self.job_with(submission, request, grammar)
+    async def _messages(self, submission: Submission, request: Request) -> list[Message]:
+        salt, key_name = _salt(submission, request), submission.context.caller.name
+        return await self._attachments.resolve(
+            request.conversation, salt, key_name, request.adaptations
+        )
 
-    def constraints(self, submission: Submission, request: Request) -> tuple[TurnConstraints, str]:
-        """What the request's grammar must enforce, and the salt to cache it under."""
-        self._check_model(request.model)
-        constraints = self._constraints(request.conversation)
-        if _outlasts_its_turn(request.sampling):
-            constraints = TurnConstraints(constraints.start, tools=[])
-        return constraints, _salt(submission, request)
-
-    def job_with(
-        self, submission: Submission, request: Request, grammar: GrammarSpec | None
+    def _job(
+        self,
+        submission: Submission,
+        request: Request,
+        messages: list[Message],
+        constraints: TurnConstraints,
+        grammar: GrammarSpec | None,
     ) -> Job:
         salt, sampling = _salt(submission, request), self._sampling(request)
-        prompt = self._prompts.build(request, salt, submission.context_length or UNLIMITED)
+        context_length = submission.context_length or UNLIMITED
+        prompt = self._prompts.build(request, messages, salt, context_length)
         limit = self._settings.limits.prompt_logprobs
         if sampling.prompt_logprobs is not None and prompt.length > limit:
             raise over_limit("prompt", "prompt_logprobs", limit)
@@ -77,9 +106,6 @@ class JobBuilder:
             image_tokens=[picture.tokens for picture in prompt.pictures],
             choices=[Choice(index, seed) for index, seed in enumerate(seeds)],
         )
-        constraints = self._constraints(request.conversation)
-        if constraints.need_grammar and _outlasts_its_turn(sampling):
-            request.adaptations.record(Adaptation.GRAMMAR_DROPPED)
         self._settings.adapt_generation(request, constraints, generation)
         priority = submission.context.caller.priority
         if request.priority is not None:
@@ -96,12 +122,26 @@ class JobBuilder:
             adaptations=sorted(kind.value for kind in request.adaptations.kinds),
         )
 
-    def prompt(self, submission: Submission, request: Request) -> Prompt:
+    async def prompt(self, submission: Submission, request: Request) -> Prompt:
         """The prompt alone, however long it is."""
-        return self._prompts.build(request, _salt(submission, request))
+        messages, salt = await self._messages(submission, request), _salt(submission, request)
+        return await asyncio.to_thread(self._prompts.build, request, messages, salt)
 
-    def tokenize(self, submission: Submission) -> Json:
+    async def tokenize(self, submission: Submission) -> Json:
         """The prompt's ids and the count that usage would report; for `DETOKENIZE`, the text."""
+        request = await asyncio.to_thread(self._read_for_tokens, submission)
+        if not isinstance(request, Request):
+            return request
+        self._check_model(request.model)
+        prompt = await self.prompt(submission, request)
+        ids = [] if submission.count_only else await asyncio.to_thread(self._model_ids, prompt)
+        return {"tokens": ids, "counted": prompt.counted_tokens}
+
+    def _model_ids(self, prompt: Prompt) -> list[int]:
+        return prompt.expanded_ids(self.vocabulary.control.get("<|media_pad|>"))
+
+    def _read_for_tokens(self, submission: Submission) -> Request | Json:
+        """The request to render, or the answer if there is nothing to render."""
         if submission.api == DETOKENIZE:
             ids = body.validate(DetokenizeRequest, body.read_json(submission.body)).tokens
             if max(ids, default=0) >= len(self.vocabulary.pieces):
@@ -112,12 +152,7 @@ class JobBuilder:
             if not (text := body.validate(TokenizeRequest, document).prompt):
                 return {"tokens": [], "counted": 0}
             submission = replace(submission, api="completions", body=encode({"prompt": text}))
-        request = self.read(submission)
-        self._check_model(request.model)
-        prompt = self.prompt(submission, request)
-        pad = self.vocabulary.control.get("<|media_pad|>")
-        ids = [] if submission.count_only else prompt.expanded_ids(pad)
-        return {"tokens": ids, "counted": prompt.counted_tokens}
+        return self.read(submission)
 
     def reply_spec(self, submission: Submission, request: Request, prompt: Prompt) -> ReplySpec:
         conversation = request.conversation
@@ -158,7 +193,9 @@ class JobBuilder:
             return State.CONTENT
         return State.REASONING if self._family.prompt_opens_think or prefix else State.MESSAGE
 
-    def _constraints(self, conversation: Conversation) -> TurnConstraints:
+    def constraints(self, request: Request) -> TurnConstraints:
+        """What the grammar must enforce."""
+        conversation = request.conversation
         named, choice = conversation.named_tool, conversation.tool_choice
         allowed = conversation.allowed_tools if named is None else [named]
         forbidden = choice == "none" or allowed == []
@@ -189,6 +226,10 @@ class JobBuilder:
             sampling.temperature = 1.0 if thinks else 0.6
         sampling.top_p = sampling.top_p or family.top_p
         return sampling
+
+
+async def _call(on_thread: bool, function: Callable[..., T], *args: Any) -> T:
+    return await asyncio.to_thread(function, *args) if on_thread else function(*args)
 
 
 def _salt(submission: Submission, request: Request) -> str:

@@ -1,25 +1,18 @@
 """A request's prompt as token ids, adapted to what the model can take."""
 
-import dataclasses
 import sys
 from array import array
-from collections.abc import Callable
-from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from app.config.settings import Settings
-from app.kimi.prompt.images import Picture
 from app.kimi.prompt.raw import write_raw_text
 from app.kimi.prompt.writer import ID_BYTES, PromptWriter, SegmentCache
 from app.kimi.vocabulary import Vocabulary
 from app.protocol.adaptations import Adaptation, Adaptations
-from app.protocol.conversation import Image, Message, Request, Thinking
+from app.protocol.conversation import Message, Picture, Request, Thinking
 from app.protocol.errors import invalid, too_long
-from app.renderer.documents import DocumentReader
-from app.renderer.images import ImageReader
-from app.renderer.media import MediaResolver
 from app.renderer.truncation import shortened
 from app.util.cache import Cache
 
@@ -59,50 +52,46 @@ class Prompt(Struct):
 class PromptBuilder:
     def __init__(self, settings: Settings, vocabulary: Vocabulary, cache_bytes: int) -> None:
         self._settings, self._family, self._vocabulary = settings, settings.model_family, vocabulary
-        self._segments: SegmentCache = Cache(cache_bytes * 7 // 8)
-        self._documents = DocumentReader(settings.limits, cache_bytes // 8)
-        family = self._family
-        if settings.engine.get("language_model_only"):
-            family = dataclasses.replace(family, image_patches=0)
-        self._images = ImageReader(family, settings.limits)
+        self._segments: SegmentCache = Cache(cache_bytes)
 
-    def build(self, request: Request, salt: str, context_length: int = UNLIMITED) -> Prompt:
-        """Refuses a prompt that leaves no room in the context for a reply."""
+    def build(
+        self, request: Request, messages: list[Message], salt: str, context_length: int = UNLIMITED
+    ) -> Prompt:
+        """`messages` are the request's, with their attachments decoded. Refuses a prompt that
+        leaves no room in the context for a reply."""
         if request.raw_prompt is None:
-            prompt = self._conversation(request, salt, context_length)
+            prompt = self._conversation(request, messages, salt, context_length)
         else:
             prompt = self._raw(request.raw_prompt, salt, context_length)
         if prompt.length >= context_length:
             raise too_long(prompt.length, context_length)
         return prompt
 
-    def _writer(
-        self, salt: str, context_length: int, pictures: Callable[[Image], Picture]
-    ) -> PromptWriter:
+    def _writer(self, salt: str, context_length: int) -> PromptWriter:
         # Agents choose how much to drop from the count in the error, so a near miss is exact.
-        return PromptWriter(self._vocabulary, self._segments, salt, pictures, 2 * context_length)
+        return PromptWriter(self._vocabulary, self._segments, salt, 2 * context_length)
 
     def _raw(self, prompt: str | list[int], salt: str, context_length: int) -> Prompt:
         if isinstance(prompt, list):
             if max(prompt) >= len(self._vocabulary.pieces):
                 raise invalid("prompt", "a token id is outside the vocabulary")
             return Prompt(array("i", prompt).tobytes())
-        out = self._writer(salt, context_length, partial(self._images.read, salt=salt))
+        out = self._writer(salt, context_length)
         write_raw_text(out, prompt, self._vocabulary)
         return Prompt(out.ids(), skipped_tokens=out.skipped_tokens())
 
-    def _conversation(self, request: Request, salt: str, context_length: int) -> Prompt:
+    def _conversation(
+        self, request: Request, messages: list[Message], salt: str, context_length: int
+    ) -> Prompt:
         family, adaptations = self._family, request.adaptations
-        images = partial(self._images.read, salt=salt)
-        media = MediaResolver(images, self._documents, self._settings.limits, salt, adaptations)
         conversation = replace(
             request.conversation,
             thinking=self._nearest_thinking(request.conversation.thinking, adaptations),
-            messages=media.resolve(request.conversation),
+            messages=messages,
         )
 
         def render(messages: list[Message]) -> Prompt:
-            out = self._writer(salt, context_length, media.pictures.__getitem__)
+            out = self._writer(salt, context_length)
             family.write_prompt(out, replace(conversation, messages=messages), family, adaptations)
             uncounted = 0 if conversation.prefix else family.pending_tokens
             return Prompt(out.ids(), out.pictures, uncounted, out.skipped_tokens())
@@ -110,8 +99,8 @@ class PromptBuilder:
         prompt = render(conversation.messages)
         if request.truncate and prompt.length >= context_length:
             adaptations.record(Adaptation.HISTORY_TRUNCATED)
-            for messages in shortened(conversation.messages, context_length):
-                prompt = render(messages)
+            for fewer in shortened(conversation.messages, context_length):
+                prompt = render(fewer)
                 if prompt.length <= context_length * 7 // 8:  # the reply needs room too
                     break
         return prompt

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import takewhile
 
-from app.protocol.conversation import Message
+from app.protocol.conversation import Message, Part, Picture
 
-_IMAGE_CHARS = 4_000
+_CHARS_PER_TOKEN = 4
 _MESSAGE_CHARS = 20
 _MAX_CHARS_PER_TOKEN = 8  # a history with more than this for each token of context is not tried
 
@@ -38,7 +38,13 @@ def shortened(messages: list[Message], context_length: int) -> Iterator[list[Mes
             dropped = 0
 
 
+def _chars(part: Part) -> int:
+    if isinstance(part, Picture):
+        return _CHARS_PER_TOKEN * part.tokens
+    return len(part) if isinstance(part, str) else 0
+
+
 def _size(message: Message) -> int:
-    parts = sum(len(part) if isinstance(part, str) else _IMAGE_CHARS for part in message.parts)
+    parts = sum(_chars(part) for part in message.parts)
     calls = sum(len(call.arguments) for call in message.calls)
     return _MESSAGE_CHARS + parts + calls + len(message.reasoning)

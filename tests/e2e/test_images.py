@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models
 from app.standin import WORKER_VARIABLE
 from loadtest.harness.servers import loopback_environment
 from tests.support import ROOT, Pipeline, image_part, pipeline
-from tests.unit.kimi.test_images import sideways_photo
+from tests.unit.renderer.files import sideways_photo
 
 PLACEHOLDER = "<|kimi_image_placeholder|>"
 ARCHITECTURES = {

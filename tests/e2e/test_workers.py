@@ -1,11 +1,11 @@
-"""The other shipped configs: the small model, and the GPU path as far as it goes without one."""
+"""The small model, which runs on the CPU."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from loadtest.harness.servers import shipped_config
-from tests.e2e.client import TOOLS, assert_fits, post
+from tests.e2e.client import assert_fits, post
 from tests.support import (
     HELLO,
     WEATHER,
@@ -14,7 +14,6 @@ from tests.support import (
     fold_chunks,
     small_model_folder,
     sse_events,
-    tokenizer_for,
     tool,
 )
 
@@ -83,15 +82,3 @@ def test_prompt_logprobs_rank_the_true_continuation_first(small):
 def test_only_the_replay_worker_takes_a_script(small):
     refusal = post(small, {"messages": HELLO, "replay": {"token_ids": [1]}})
     assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "replay")
-
-
-def test_the_gpu_config_at_tensor_parallel_2_on_logical_gpus(launcher):
-    server = launcher.fresh()
-    address = server.start_head("--num-gpus=2", "--num-cpus=4")
-    config = shipped_config(
-        "kimi", worker="replay", tokenizer=tokenizer_for("k2.6"), engine={"tensor_parallel_size": 2}
-    )
-    server.start(config, "--address", address)
-    request = {"messages": HELLO, "tools": TOOLS, "tool_choice": "required"}
-    assert_fits(*calls_of(post(server, request).json()["choices"][0])[0])
-    assert len(server.processes("ray::RayWorker")) == 2

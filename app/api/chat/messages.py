@@ -9,11 +9,10 @@ from typing_extensions import TypedDict
 from app.api import body, content, tools
 from app.api.body import BY_JSON_TYPE, Null, Object, Objects, RequestModel, Text
 from app.protocol.adaptations import Adaptation, Adaptations
-from app.protocol.conversation import Image, Json, Message, Part, Tool, ToolCall
+from app.protocol.conversation import Image, Json, Message, Tool, ToolCall
 from app.protocol.errors import invalid
-from app.protocol.notes import omission_note
 
-_NATIVE_PARTS = ("text", "refusal", "image_url")
+_NATIVE_PARTS = ("text", "refusal", "image_url", "video_url")
 # Anthropic's blocks, which Cursor sends here, and the thinking parts of other vendors' chat APIs.
 _CONVERTED_PARTS = ("thinking", "think", "reasoning", "tool_use", "tool_result", "image")
 
@@ -97,7 +96,10 @@ def _with_own_fields(
         return replace(message, call_id=call_id, name=source.get("tool") or name)
     if source["role"] == "user":
         return replace(message, name=name) if name and message.role == "user" else message
-    message = replace(message, name=name, parts=[_no_image(p, adaptations) for p in message.parts])
+    for part in message.parts:
+        if adaptations.strict and isinstance(part, Image):
+            raise invalid(part.where, "only user messages and tool results hold images")
+    message = replace(message, name=name)
     if message.role != "assistant":
         return message
     calls = [
@@ -115,14 +117,6 @@ def _note_foreign_parts(parts: list[Json], where: str, adaptations: Adaptations)
         if kind in _CONVERTED_PARTS or (adaptations.strict and kind not in _NATIVE_PARTS):
             refusal = body.unsupported_type(part, f"{where}[{index}]")
             adaptations.instead_of(refusal, Adaptation.SHAPE_CONVERTED)
-
-
-def _no_image(part: Part, adaptations: Adaptations) -> Part:
-    if not isinstance(part, Image):
-        return part
-    reason = "only user messages and tool results hold images"
-    adaptations.instead_of(invalid(part.where, reason), Adaptation.PART_REPLACED)
-    return omission_note("An image", reason)
 
 
 def _call(call: ChatToolCall, where: str) -> ToolCall:

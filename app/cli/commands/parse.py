@@ -12,7 +12,6 @@ from app.protocol.context import RequestContext
 from app.protocol.conversation import Json
 from app.protocol.errors import invalid
 from app.protocol.messages import Submission
-from app.renderer.jobs import JobBuilder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from app.renderer.jobs import JobBuilder  # its decoders would slow every command's start
+
     class Line(body.RequestModel):
         request: Json
         token_ids: list[body.TokenId]
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings = offline.settings_from(arguments)
     builder, resources = JobBuilder(settings), ReplyResources(settings)
 
-    def answer(text: bytes) -> object:
+    async def answer(text: bytes) -> object:
         line = body.validate(Line, body.read_json(text))
         if max(line.token_ids, default=0) >= len(builder.vocabulary.pieces):
             raise invalid("token_ids", "a token id is outside the vocabulary")
@@ -40,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
             RequestContext(uuid.uuid4().hex), "chat", json.dumps(document).encode()
         )
         request = builder.read(submission)
-        prompt = builder.prompt(submission, request)
+        prompt = await builder.prompt(submission, request)
         data = reply_offline(
             resources,
             builder.reply_spec(submission, request, prompt),

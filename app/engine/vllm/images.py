@@ -5,6 +5,7 @@ from hashlib import blake2b
 from typing import Any
 
 import numpy as np
+import PIL.Image
 from vllm.config import VllmConfig
 from vllm.multimodal.inputs import PlaceholderRange
 from vllm.multimodal.media import MediaWithBytes
@@ -16,7 +17,7 @@ from app.kimi.prompt.images import most_image_tokens
 from app.protocol.errors import ConfigError
 from app.protocol.messages import Generation
 from app.util.cache import Cache
-from app.util.pixels import decode_image
+from app.util.pixels import decode_image, on_white
 
 # The names of images that vLLM has processed lately, and so probably has in its own cache.
 _processed: Cache[str, bool] = Cache(4 << 20)
@@ -87,23 +88,30 @@ async def _process(
 ) -> dict[str, Any]:
     """An image with no entry in `files` is passed by name only."""
     config = renderer.model_config.hf_config
-    is_k3 = isinstance(config, KimiK3Config)  # its processor puts a pattern behind transparency
-    images = await asyncio.to_thread(
-        lambda: {name: decode_image(data, keep_transparency=is_k3) for name, data in files.items()}
-    )
-    items: list[object]
+    is_k3 = isinstance(config, KimiK3Config)
     if is_k3:
-        # vLLM would flatten a bare image onto white.
-        loaded = {name: MediaWithBytes(image, files[name]) for name, image in images.items()}
-        modality, items = "image", [loaded.get(name) for name in names]
+        modality = "image"
         slot = renderer.tokenizer.encode(config.image_placeholder, add_special_tokens=False)
     else:
         modality, slot = "vision_chunk", [pad]
-        chunks = {n: {"type": "image", "image": image, "uuid": n} for n, image in images.items()}
-        items = [chunks.get(name) for name in names]
+    item = _k3_image if is_k3 else _vision_chunk
+    loaded = await asyncio.to_thread(lambda: {name: item(name, files[name]) for name in files})
+    items = [loaded.get(name) for name in names]
     request = {
         "prompt_token_ids": slot * len(names),
         "multi_modal_data": {modality: items},
         "multi_modal_uuids": {modality: names},
     }
     return await renderer.process_for_engine_async(request, 0.0)
+
+
+def _k3_image(name: str, data: bytes) -> object:
+    """K3's processor puts a pattern behind transparency. vLLM would flatten a bare image first."""
+    return MediaWithBytes(decode_image(data), data)
+
+
+def _vision_chunk(name: str, data: bytes) -> object:
+    picture = decode_image(data)
+    if isinstance(picture, PIL.Image.Image):
+        return {"type": "image", "image": on_white(picture), "uuid": name}
+    return {"type": "video_chunk", "video_chunk": picture, "uuid": name}

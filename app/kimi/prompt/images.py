@@ -2,29 +2,20 @@
 
 import math
 
-from msgspec import Struct
-
 _PATCH, _MAX_PATCHES_PER_SIDE, _TOKEN_SIDE_PIXELS = 14, 512, 28
 
 
-class Picture(Struct):
-    """An image that is known to decode."""
-
-    data: bytes  # the file
-    width: int  # once it is upright
-    height: int
-    tokens: int
-
-
-def image_tokens(width: int, height: int, max_patches: int) -> int:
-    """The tokens that an image takes, once it is shrunk to fit the model's limits."""
+def fitted_size(width: int, height: int, max_patches: int) -> tuple[int, int]:
+    """The size to which the model's processor shrinks an image."""
     patches = max(1, width // _PATCH) * max(1, height // _PATCH)
     side = _MAX_PATCHES_PER_SIDE * _PATCH
     scale = min(1.0, math.sqrt(max_patches / patches), side / width, side / height)
-    return math.prod(
-        math.ceil(min(side, max(1, int(length * scale))) / _TOKEN_SIDE_PIXELS)
-        for length in (width, height)
-    )
+    return min(side, max(1, int(width * scale))), min(side, max(1, int(height * scale)))
+
+
+def image_tokens(width: int, height: int, max_patches: int) -> int:
+    sides = fitted_size(width, height, max_patches)
+    return math.prod(math.ceil(side / _TOKEN_SIDE_PIXELS) for side in sides)
 
 
 def most_image_tokens(max_patches: int) -> int:

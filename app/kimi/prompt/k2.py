@@ -7,7 +7,7 @@ from app.kimi.family import Family
 from app.kimi.prompt.typescript import Inexpressible, declare_in_typescript
 from app.kimi.prompt.writer import PromptWriter, compact_json
 from app.protocol.adaptations import Adaptation, Adaptations
-from app.protocol.conversation import Conversation, Image, Json, Message, Part, Tool, ToolCall
+from app.protocol.conversation import Conversation, Json, Message, Part, Picture, Tool, ToolCall
 
 _ROLE_TOKENS = {"user": "<|im_user|>", "assistant": "<|im_assistant|>"}
 _END = "<|im_end|>"
@@ -152,10 +152,10 @@ def _content(out: PromptWriter, parts: Sequence[Part]) -> None:
     for part in parts:
         if isinstance(part, str):
             run.append(part)
-        elif isinstance(part, Image):
+        elif isinstance(part, Picture):
             out.text("".join(run))
-            out.image(part, "image")
-            run = ["\n"]
+            out.picture(part, "video" if part.is_video else "image")
+            run = [] if part.is_video else ["\n"]
     out.text("".join(run))
 
 

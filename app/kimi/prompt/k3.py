@@ -11,10 +11,10 @@ from app.protocol.adaptations import Adaptation, Adaptations
 from app.protocol.conversation import (
     AnswerFormat,
     Conversation,
-    Image,
     Json,
     Message,
     Part,
+    Picture,
     ToolCall,
 )
 from app.protocol.errors import invalid
@@ -227,5 +227,5 @@ def _content(out: PromptWriter, parts: Sequence[Part]) -> None:
     for part in parts:
         if isinstance(part, str):
             out.text(part)
-        elif isinstance(part, Image):
-            out.image(part, "image {width}x{height}")
+        elif isinstance(part, Picture):
+            out.picture(part, f"image {part.width}x{part.height}")

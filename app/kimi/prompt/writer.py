@@ -10,9 +10,8 @@ from typing import TypeVarTuple
 
 import msgspec
 
-from app.kimi.prompt.images import Picture
 from app.kimi.vocabulary import Vocabulary
-from app.protocol.conversation import Image, Json, Tool
+from app.protocol.conversation import Json, Picture, Tool
 from app.util.cache import Cache
 
 SegmentCache = Cache[tuple[Hashable, ...], bytes]
@@ -31,12 +30,10 @@ class PromptWriter:
         vocabulary: Vocabulary,
         cache: SegmentCache,
         salt: str,
-        read_image: Callable[[Image], Picture],
         max_encoded_tokens: int = sys.maxsize,
     ) -> None:
         """Past `max_encoded_tokens`, text is only measured, and the ids are not a prompt."""
         self._vocabulary, self._cache, self._salt = vocabulary, cache, salt
-        self._read_image = read_image
         self._control = _control_segments(vocabulary)
         self._segments: list[bytes] = []
         self._max_encoded_tokens = max_encoded_tokens
@@ -85,12 +82,11 @@ class PromptWriter:
             ids = self._store(key, self._encode(describe(declarations)), len(key[-1]))
         self._segments.append(ids)
 
-    def image(self, image: Image, heading: str) -> None:
+    def picture(self, picture: Picture, heading: str) -> None:
         """Writes the placeholder, with one pad for the Engine to repeat."""
-        picture = self._read_image(image)
         self.pictures.append(picture)
         self.control("<|media_begin|>")
-        self.text(heading.format(width=picture.width, height=picture.height))
+        self.text(heading)
         for name in ("<|media_content|>", "<|media_pad|>", "<|media_end|>"):
             self.control(name)
 

@@ -3,16 +3,14 @@
 from app.kimi.family import Family
 from app.kimi.formats import State
 from app.kimi.prompt import k3
-from app.kimi.prompt.images import Picture
 from app.kimi.prompt.writer import PromptWriter
 from app.kimi.vocabulary import Vocabulary
-from app.protocol.conversation import Image
 from app.util.cache import Cache
 
 
 class TurnWriter:
     def __init__(self, family: Family, vocabulary: Vocabulary, start: State) -> None:
-        self._out = PromptWriter(vocabulary, Cache(0), "", _no_image)
+        self._out = PromptWriter(vocabulary, Cache(0), "")
         self._format, self._state = family.format, start
 
     def reasoning(self, text: str) -> None:
@@ -58,7 +56,3 @@ class TurnWriter:
             self._out.text(tag)
             self._out.control(self._format.tag_end)
         self._state = target
-
-
-def _no_image(image: Image) -> Picture:
-    raise AssertionError("a reply has no images")

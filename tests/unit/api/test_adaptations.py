@@ -10,13 +10,11 @@ from tests.agent_requests import (
     CONVERSATION_APIS,
     EVERY_FAMILY,
     exchange,
-    file_part,
-    pdf,
     request_in,
     result_item,
     user,
 )
-from tests.support import HELLO, ROOT, WEATHER, Pipeline, call, image_part, pipeline
+from tests.support import HELLO, ROOT, WEATHER, call, pipeline
 
 each_api = pytest.mark.parametrize("api", CONVERSATION_APIS)
 each_family = pytest.mark.parametrize("family", EVERY_FAMILY)
@@ -46,10 +44,10 @@ def test_every_adaptation_is_documented():
     "part",
     [
         {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}},
-        {"type": "image_url", "image_url": {"url": "https://example.invalid/a.png"}},
+        {"type": "image_url", "image_url": {"url": "ms://file-1"}},
         {"type": "image", "source": {"type": "file", "file_id": "f"}},
         {"type": "input_image", "image_url": "data:image/svg+xml;base64,PHN2Zy8+"},
-        {"type": "input_file", "file_url": "https://example.invalid/a.pdf"},
+        {"type": "input_file", "file_url": "file:///a.pdf"},
         {"type": "document", "source": {"type": "base64", "data": "/w=="}},
     ],
     ids=lambda part: part["type"],
@@ -63,46 +61,16 @@ def test_an_unreadable_part_becomes_a_note_in_its_place(api, family, part):
     assert re.match(
         r"(messages|input)\[\d\]", refusal(pipeline(family, strict_api=True), request, api)
     )
-
-
-def test_past_the_image_limit_the_oldest_go_in_steps_that_keep_the_prefix():
-    kimi = Pipeline("k2.5", limits={"images": 4})
-    shots = [user([image_part(28, 28 * (n + 1))]) for n in range(7)]
-    prompts = [kimi.prompt({"messages": shots[:count]}) for count in (4, 5, 6, 7)]
-    assert [[p.height // 28 for p in prompt.pictures] for prompt in prompts] == [
-        [1, 2, 3, 4], [3, 4, 5], [3, 4, 5, 6], [5, 6, 7],
-    ]  # fmt: skip
-
-
-def test_a_server_without_its_vision_encoder_gives_a_note():
-    kimi = Pipeline("k2.5", engine={"language_model_only": True})
-    assert "takes no images" in kimi.text({"messages": [user([image_part(8, 8)])]})
-
-
-@each_api
-def test_a_pdf_gives_its_text(api):
-    part = file_part(api, pdf("Revenue rose.", "Costs fell."))
-    text, adaptations = served(pipeline("k3"), request_in(api, *exchange(api, "a", [part])), api)
-    assert "[The file report, as text]\n[Page 1]\nRevenue rose.\n[Page 2]\nCosts fell.\n" in text
-    assert adaptations == ["document_as_text"]
-
-
-@pytest.mark.parametrize(
-    ("data", "limits", "expected"),
-    [
-        (pdf("one", "two", "three"), {"document_pages": 2}, r"two\n.*stopped at page 2 of 3"),
-        (pdf("abcdefgh"), {"document_chars": 3}, r"abc\n.*stopped at page 1 of 1"),
-        (pdf("x", repeats=150_000), {"document_seconds": 1}, "too slow to read"),
-        (pdf("secret", password="p"), {}, "needs a password"),
-        (pdf(""), {}, "no text layer"),
-        (b"%PDF-1.4\n%%EOF\n", {}, "damaged"),
-        ("\ufeffa,é\r\n1,2\r\n".encode(), {}, "as text]\na,é\n1,2\n"),
-    ],
-    ids=["pages", "characters", "time", "password", "scan", "damaged", "text"],
-)
-def test_a_file_is_read_within_the_limits(data, limits, expected):
-    text = Pipeline("k2", limits=limits).text({"messages": [user([file_part("chat", data)])]})
-    assert re.search(expected, text)
+    # In the user's newest message it is refused, but not once the user has written again.
+    newest = request_in(api, *HELLO, {"role": "assistant", "content": "Hi"}, user([before, part]))
+    assert re.match(
+        r"(messages|input)\[2\].content\[1\]: \w", refusal(pipeline(family), newest, api)
+    )
+    for messages in (
+        [user([part]), user("Never mind.")],
+        [*HELLO, *exchange(api, "a", "The file follows."), user([part])],
+    ):
+        assert "part_replaced" in served(pipeline(family), request_in(api, *messages), api)[1]
 
 
 @each_api

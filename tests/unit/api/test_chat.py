@@ -120,7 +120,7 @@ def test_dynamic_tools_can_be_required():
         {"tools": [{"name": "f", "input_schema": {}}]},
         {"tool_choice": {"type": "auto"}},
         {"messages": [{"role": "tool", "tool_call_id": "gone", "content": "x"}]},
-        {"messages": [{"role": "user", "content": [image_part(1, 1)] * 101}]},
+        {"messages": [{"role": "user", "content": [image_part(1, 1)] * 101}, *HELLO]},
         *({"tools": [tool(name)]} for name in ("9lives", "a.b", "x" * 129)),
     ],
 )

@@ -217,26 +217,3 @@ def huge_image():
     data = io.BytesIO()
     PIL.Image.new("1", (7_000, 7_000)).save(data, "PNG")
     return link("data:image/png;base64," + base64.b64encode(data.getvalue()).decode())
-
-
-@pytest.mark.parametrize(
-    ("family", "part", "cause"),
-    [
-        ("k2", image_part(8, 8), "takes no images"),
-        ("k2.5", link("http://127.0.0.1:9/a.png"), "fetches nothing"),
-        ("k2.5", link("data:image/png;base64,AAAA"), "corrupt"),
-        ("k2.5", link(image_part(90, 90)["image_url"]["url"][:122]), "corrupt"),
-        ("k2.5", huge_image(), "limits.image_pixels"),
-        (
-            "k3",
-            {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}},
-            "video_url",
-        ),
-    ],
-)
-def test_a_bad_image_becomes_a_note_or_under_strict_api_a_refusal(family, part, cause):
-    message = {"role": "user", "content": [{"type": "text", "text": "See"}, part]}
-    assert re.search(rf"See\[(?=.*was left out).*{cause}", text(family, message))
-    with pytest.raises(ApiError, match=cause) as refusal:
-        pipeline(family, strict_api=True).job({"messages": [*HELLO, message]})
-    assert (refusal.value.status, refusal.value.param) == (400, "messages[1].content[1]")

@@ -67,7 +67,7 @@ def outcome(read, *arguments):
 @pytest.mark.parametrize("seed", range(10))
 def test_any_sequence_of_bodies_is_read_as_if_each_were_the_first(name, seed):
     rng, api, items, strict = Random(seed), APIS[name], COMMON[:1], seed == 0
-    histories = history.Histories(LIMITS, strict, 1 << 24)
+    histories = history.Histories(LIMITS, 1 << 24)
 
     def read_plainly(body):
         return api.read(read_json(body), Reading(LIMITS, strict))
@@ -80,12 +80,12 @@ def test_any_sequence_of_bodies_is_read_as_if_each_were_the_first(name, seed):
         sent = sent + [{"role": "robot"}] * (rng.random() < 0.1)
         document = {api.history_field: sent, "tools": TOOLS[name]}
         body = (json.dumps(document, indent=seed % 2 or None)[:-1] + rng.choice(ENDINGS)).encode()
-        assert outcome(histories.read, api, body, "") == outcome(read_plainly, body)
+        assert outcome(histories.read, api, body, "", strict) == outcome(read_plainly, body)
 
 
 @pytest.mark.parametrize("name", ITEMS)
 def test_only_new_and_changed_items_are_parsed_and_only_for_the_same_key(name, monkeypatch):
-    parsed, api, histories = [], APIS[name], history.Histories(LIMITS, False, 1 << 24)
+    parsed, api, histories = [], APIS[name], history.Histories(LIMITS, 1 << 24)
     monkeypatch.setattr(history, "parse_json", lambda t: parsed.append(json.loads(t)) or parsed[-1])
 
     def parsed_for(items, salt="a"):
