@@ -39,8 +39,9 @@ async def main(settings, generations):
         seen.append({"ids": request.prompt_token_ids.tolist()})
         seen[-1]["places"] = [[f.mm_position.offset, f.mm_position.length] for f in features]
         seen[-1]["patches"] = [f.data and len(f.data["pixel_values"].data) for f in features]
+        pixels = [f.data and int(f.data["pixel_values"].data.flatten()[0]) for f in features]
         grids = [f.data and f.data["grid_thws"].data.flatten().tolist() for f in features]
-        seen[-1] |= {"grids": grids, "decoded": decode.call_count}
+        seen[-1] |= {"grids": grids, "pixels": pixels, "decoded": decode.call_count}
         decode.reset_mock()
         await send(request)
 
