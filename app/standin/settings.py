@@ -4,6 +4,10 @@ from typing import Any
 
 from app.config.settings import Settings
 from app.kimi.families import FAMILIES
+from app.protocol.conversation import Request
+from app.protocol.errors import ConfigError, invalid
+from app.protocol.messages import Generation
+from app.sizing.hardware import offload_bytes
 from app.standin import WORKER_VARIABLE
 from app.standin.cpu_worker.options import Options
 from app.standin.engine_args import standin_engine_args
@@ -12,6 +16,7 @@ from app.standin.small_model.family import SMOLLM2
 
 class StandInSettings(Settings):
     needs_gpus = False
+    notice = "This is NOT Kimi: a small model runs on the CPU in its place."
 
     @property
     def reserved_gpus(self) -> int:
@@ -23,8 +28,17 @@ class StandInSettings(Settings):
         return standin_engine_args(self, arguments)
 
     def worker_arguments(self, options: Options) -> dict[str, Any]:
-        """`options.engine`, as far as this worker can run it."""
+        if offload_bytes(options.engine):
+            raise ConfigError(
+                "args.engine asks for KV offload, which needs the gpu or replay worker"
+            )
+        if self.prefill or self.topology.is_gang:
+            raise ConfigError("args.prefill and data_parallel_size need the gpu or replay worker")
         return options.engine
+
+    def adapt_generation(self, request: Request, constraints: Any, generation: Generation) -> None:
+        if request.other_fields.get("replay") is not None:
+            raise invalid("replay", "only a server with the replay worker takes this field")
 
     def worker_environment(self) -> dict[str, str]:
         return {WORKER_VARIABLE: self.worker}
