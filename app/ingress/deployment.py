@@ -2,6 +2,7 @@
 
 import asyncio
 
+import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
@@ -42,9 +43,13 @@ class Ingress:
     async def receive_report(self, report: Report) -> None:
         self._application.quotas.receive(report)
 
-    async def end_requests(self) -> None:
-        """Called before the whole server stops. An update or a scale-down drains instead."""
+    async def refuse_requests(self) -> int:
+        return self._application.refuse_requests()
+
+    async def end_requests(self) -> str | None:
+        """Called before the whole server stops. Returns the actor's name, for its killer."""
         await self._application.end_requests()
+        return ray.get_runtime_context().get_actor_name()
 
     async def check_health(self) -> None:
         """Has Serve replace a replica whose background work has crashed."""

@@ -82,6 +82,11 @@ class Application:
             open_count=self._pipeline.capacity.open, keys_file_broken=self.keys.file_is_broken
         )
 
+    def refuse_requests(self) -> int:
+        """Refuses later requests, and returns how many are still open."""
+        self._stopping = True
+        return len(self._requests)
+
     async def end_requests(self) -> None:
         """Ends every open request with an error, and refuses later ones."""
         self._stopping = True
