@@ -96,12 +96,12 @@ class BatchingScheduler(Scheduler):
         """Under async scheduling, a request's length on the CPU still counts the drafts of the step
         in flight, though some will be rejected. Most MLA backends decode only requests of one query
         length, and run the rest as prefills, which trust that length and so attend to the rejected
-        drafts. Hence every request verifies the same number of drafts, also one that missed the
-        step in which that number changed. One without room for them verifies none, and first waits
-        until its length is known."""
+        drafts. Hence requests verify the same number of drafts, also one that missed the step in
+        which that number changed. One that has fewer, or no room for them, verifies none, and first
+        waits until its length is known. Padding would put an id of -1 into the model."""
         if not (self.num_spec_tokens and self.scheduler_config.async_scheduling):
             return
-        drafts = [-1] * self._drafts_per_request  # the worker pads what it proposed with -1
+        drafts = [-1] * self._drafts_per_request  # placeholders: the worker has the ids
         speculation = self.vllm_config.speculative_config
         slots = 1 + len(drafts) + (speculation.max_num_new_slots_for_drafting if speculation else 0)
         seats = self.max_num_scheduled_tokens // slots
@@ -113,7 +113,8 @@ class BatchingScheduler(Scheduler):
             ):
                 continue
             seats -= 1
-            if drafts and seats >= 0 and request.num_computed_tokens <= last_start:
+            has_drafts = len(request.spec_token_ids) >= len(drafts) > 0
+            if has_drafts and seats >= 0 and request.num_computed_tokens <= last_start:
                 request.spec_token_ids = drafts
                 continue
             request.spec_token_ids = []

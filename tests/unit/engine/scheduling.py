@@ -73,6 +73,7 @@ class _Sequence:
     digests: list  # digests[n] is of the first n tokens
     blocks: list
     computed: int
+    proposed: int = 0  # drafts
 
 
 @dataclass
@@ -93,7 +94,10 @@ class Worker:
         checkpoints = (step.mamba_prefill_checkpoints or {}).get(1, {})
         starts = {name: self.sequences[name].computed for name in counts}
         for name in counts:
-            self.check_state(self.sequences[name])
+            sequence = self.sequences[name]
+            assert len(drafts.get(name, ())) <= sequence.proposed, "a draft's id would be -1"
+            sequence.proposed = step.num_spec_tokens_to_schedule
+            self.check_state(sequence)
         sampled = [
             self._write(self.sequences[name], n, len(drafts.get(name, ())), checkpoints.get(name))
             for name, n in counts.items()
