@@ -1,17 +1,14 @@
-"""What `check` says of a layout: whether it can run, and how many agents its cache holds."""
+"""What `check` says of a layout: whether it can run, and how large its cache is."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from app.admission.room import NEW_FILL
 from app.protocol.errors import ConfigError
 from app.sizing.hardware import GIB, Layout, offload_bytes
 
 AGENT_TOKENS = 100_000  # the mean context of real coding agents; docs/sizing.md has the source
 HOST_MEMORY_GIB = 700  # what a published K3 deployment gives each GPU node
 SHARED_MEMORY_GIB = 64
-SUGGESTED_OFFLOAD_GIB_PER_GPU = 125
 MAX_PARALLEL_SIZE = 64
 
 
@@ -23,8 +20,6 @@ def layout_faults(layout: Layout, gpus_per_node: int) -> Iterator[str]:
         yield "Kimi's checkpoints need their own code: set args.engine.trust_remote_code to true"
     if model.attention_heads and model.attention_heads % tensor:
         yield f"tensor_parallel_size must divide the {model.attention_heads} attention heads"
-    if tensor * topology.prefill_context_parallel_size % topology.decode_context_parallel_size:
-        yield "decode_context_parallel_size must divide tensor_parallel_size"
     if layout.uses_nixl and topology.decode_context_parallel_size not in (1, tensor):
         yield "with args.prefill, decode_context_parallel_size must be 1 or tensor_parallel_size"
     if topology.is_gang and tensor < gpus_per_node and gpus_per_node % tensor:
@@ -84,71 +79,39 @@ def unit_of(layout: Layout) -> str:
     return "gang" if layout.topology.is_gang else "replica"
 
 
-@dataclass(frozen=True)
-class Capacity:
-    """A layout on one type of GPU."""
-
-    layout: Layout
-    memory_gib: float
-    agent_tokens: int = AGENT_TOKENS
-
-    @property
-    def agents(self) -> int:
-        """How many agents one replica keeps cached between their turns."""
-        tokens = self.agent_tokens + self.layout.state_tokens
-        return int(self.layout.cache_tokens(self.memory_gib) * NEW_FILL / tokens)
-
-    def cache_report(self) -> Iterator[str]:
-        """Raises a ConfigError with the fix if the weights or one full context do not fit."""
-        layout, free_gib = self.layout, self.layout.free_gib(self.memory_gib)
-        if free_gib <= 0:
-            raise ConfigError(self._fix_for_weights())
-        tokens, context = layout.gpu_cache_tokens(self.memory_gib), context_length(layout)
-        yield (
-            f"Cache:    about {tokens:,} tokens ({free_gib:.0f} GiB per GPU after the weights, "
-            f"at a utilization of {layout.utilization:g})"
+def cache_report(layout: Layout, memory_gib: float) -> Iterator[str]:
+    """Raises a ConfigError with the fix if the weights or one full context do not fit."""
+    free_gib = layout.free_gib(memory_gib)
+    if free_gib <= 0:
+        raise ConfigError(_fix_for_weights(layout, memory_gib))
+    tokens, context = layout.gpu_cache_tokens(memory_gib), context_length(layout)
+    yield (
+        f"Cache:    about {tokens:,} tokens ({free_gib:.0f} GiB per GPU after the weights, "
+        f"at a utilization of {layout.planned_utilization:g})"
+    )
+    if tokens < context:
+        raise ConfigError(
+            f"one full context of {context:,} tokens does not fit in the cache. Lower "
+            "max_model_len, set kv_cache_dtype to fp8, or raise decode_context_parallel_size"
         )
-        if tokens < context:
-            raise ConfigError(
-                f"one full context of {context:,} tokens does not fit in the cache. Lower "
-                "max_model_len, set kv_cache_dtype to fp8, or raise decode_context_parallel_size"
+    if layout.cache_copies > 1:
+        yield (
+            f"          {layout.cache_copies} times that with args.engine."
+            f"decode_context_parallel_size: {layout.topology.tensor_parallel_size}"
+        )
+    if host_tokens := layout.host_cache_tokens:
+        verdict = "" if host_tokens > tokens else ", which is too few to add anything"
+        yield f"Offload:  about {host_tokens:,} tokens in host memory{verdict}"
+    if context > 0:
+        yield f"Context:  {context:,} tokens fit, and {tokens - context:,} remain for others"
+
+
+def _fix_for_weights(layout: Layout, memory_gib: float) -> str:
+    key = "data_parallel_size" if unit_of(layout) == "gang" else "pipeline_parallel_size"
+    for size in range(getattr(layout.topology, key) + 1, MAX_PARALLEL_SIZE + 1):
+        if layout.with_arguments(**{key: size}).free_gib(memory_gib) > 0:
+            return (
+                f"the weights do not fit: each GPU is {-layout.free_gib(memory_gib):.0f} "
+                f"GiB short. Use larger GPUs, or raise args.engine.{key} to at least {size}"
             )
-        if host_tokens := layout.host_cache_tokens:
-            verdict = "" if host_tokens > tokens else ", which is too few to add anything"
-            yield f"Offload:  about {host_tokens:,} tokens in host memory{verdict}"
-        if context > 0:
-            yield f"Context:  {context:,} tokens fit, and {tokens - context:,} remain for others"
-
-    def agents_report(self) -> Iterator[str]:
-        ranks = self.layout.topology.data_parallel_size
-        gang = f" ({ranks * self.agents} per gang)" if ranks > 1 else ""
-        yield (
-            f"Agents:   about {self.agents} per replica{gang}, at {self.agent_tokens:,} tokens each"
-        )
-        for key, value in self._changes():
-            changed = self.layout.with_arguments(**{key: value})
-            agents = Capacity(changed, self.memory_gib, self.agent_tokens).agents
-            if agents > self.agents * 1.1:
-                yield f"          about {agents} with args.engine.{key}: {value}"
-
-    def _changes(self) -> Iterator[tuple[str, object]]:
-        """The settings that may raise the number of agents."""
-        engine = self.layout.engine
-        yield "decode_context_parallel_size", self.layout.topology.tensor_parallel_size
-        if not engine.get("kv_transfer_config"):
-            present = engine.get("kv_offloading_size") or 0
-            suggested = SUGGESTED_OFFLOAD_GIB_PER_GPU * self.layout.topology.gpus
-            yield "kv_offloading_size", max(suggested, round(1.5 * present))
-        if engine.get("attention_backend") != "FLASH_ATTN_MLA":  # which has no fp8
-            yield "kv_cache_dtype", "fp8"
-
-    def _fix_for_weights(self) -> str:
-        layout = self.layout
-        key = "data_parallel_size" if unit_of(layout) == "gang" else "pipeline_parallel_size"
-        for size in range(getattr(layout.topology, key) + 1, MAX_PARALLEL_SIZE + 1):
-            if layout.with_arguments(**{key: size}).free_gib(self.memory_gib) > 0:
-                return (
-                    f"the weights do not fit: each GPU is {-layout.free_gib(self.memory_gib):.0f} "
-                    f"GiB short. Use larger GPUs, or raise args.engine.{key} to at least {size}"
-                )
-        return "the weights do not fit on any number of these GPUs: use larger ones"
+    return "the weights do not fit on any number of these GPUs: use larger ones"

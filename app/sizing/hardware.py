@@ -21,7 +21,7 @@ GPU_MEMORY_GIB = {
 }  # fmt: skip
 # Activations and communication buffers on each GPU. Fitted so that K2 Thinking on 8 H200 at a
 # utilization of 0.9 gets the 715,072 tokens of cache in vLLM's published run.
-OVERHEAD_GIB = 10.3
+OVERHEAD_GIB, PUBLISHED_UTILIZATION = 10.3, 0.9
 # The CUDA context, CUDA graphs and vLLM's safety margin, which that run kept in the other 10%.
 # A guess. It matters only as the utilization nears 1.
 RESERVE_GIB = 4.0
@@ -42,6 +42,7 @@ class ModelSize:
     context_length: int = 0
     attention_heads: int | None = None
     dense_gb: int = 0  # all but the routed experts. Every data-parallel rank has a copy
+    weight_format: str = "int4"  # of the routed experts
     recurrent_layers: int = 0  # they keep a state for each sequence, and nothing for each token
     index_bytes: int = 0  # per token and layer: the keys by which sparse attention picks its tokens
 
@@ -51,10 +52,16 @@ _K2_INT4 = ModelSize(
 )
 # The size of its dense weights is a guess.
 _K3 = ModelSize(
-    1_560, 24, context_length=1_048_576, attention_heads=96, dense_gb=100, recurrent_layers=69
+    1_560,
+    24,
+    context_length=1_048_576,
+    attention_heads=96,
+    dense_gb=100,
+    recurrent_layers=69,
+    weight_format="fp4",
 )
 MODELS = {
-    "k2": replace(_K2_INT4, weights_gb=1_030),
+    "k2": replace(_K2_INT4, weights_gb=1_030, weight_format="fp8"),
     "k2-thinking": _K2_INT4,
     "k2.5": _K2_INT4,
     "k2.6": _K2_INT4,
@@ -106,7 +113,7 @@ class Layout:
             raise ConfigError(f"the size of a model of the family {family} is not known")
         model = MODELS[family]
         if "nvfp4" in checkpoint.lower() and family.startswith("k2"):
-            model = replace(model, weights_gb=_K2_NVFP4_GB)
+            model = replace(model, weights_gb=_K2_NVFP4_GB, weight_format="fp4")
         return cls(model, engine)
 
     def with_arguments(self, **changes: object) -> Self:
@@ -134,12 +141,15 @@ class Layout:
         return self.weights_gb - experts_gb + experts_gb / self.topology.data_parallel_size
 
     @property
+    def has_fp8_cache(self) -> bool:
+        return str(self.engine.get("kv_cache_dtype", "")).startswith("fp8")
+
+    @property
     def kv_bytes_per_token(self) -> int:
         """For one copy of the cache, the draft model's layers included."""
         layers = self.model.attention_layers + self.draft.attention_layers
-        is_fp8 = str(self.engine.get("kv_cache_dtype", "")).startswith("fp8")
         index_bytes = self.model.attention_layers * self.model.index_bytes
-        return layers * MLA_BYTES_PER_LAYER // (2 if is_fp8 else 1) + index_bytes
+        return layers * MLA_BYTES_PER_LAYER // (2 if self.has_fp8_cache else 1) + index_bytes
 
     @property
     def state_tokens(self) -> int:
@@ -167,9 +177,14 @@ class Layout:
             is_extensible = not self.uses_nixl
         return self.engine.get("gpu_memory_utilization") or (1.0 if is_extensible else 0.92)
 
+    @property
+    def planned_utilization(self) -> float:
+        """No cache size has been published for vLLM's default, so that is not counted on."""
+        return self.engine.get("gpu_memory_utilization") or PUBLISHED_UTILIZATION
+
     def free_gib(self, memory_gib: float) -> float:
         """What each GPU has left after the weights. It is negative if they do not fit."""
-        usable = min(memory_gib * self.utilization, memory_gib - RESERVE_GIB)
+        usable = min(memory_gib * self.planned_utilization, memory_gib - RESERVE_GIB)
         return usable - self.replica_weights_gb * 1e9 / GIB / self.topology.gpus - OVERHEAD_GIB
 
     def gpu_cache_tokens(self, memory_gib: float) -> int:

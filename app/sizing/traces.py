@@ -13,6 +13,8 @@ from typing import Annotated
 
 import msgspec
 
+from app.protocol.errors import ConfigError
+
 BUILT_IN = "built-in"
 MAX_CONTEXT_TOKENS = 262_000
 
@@ -33,10 +35,6 @@ class Trace(msgspec.Struct):
     turns: Annotated[list[TraceTurn], msgspec.Meta(min_length=1)]
 
 
-class TraceError(Exception):
-    """A trace file cannot be used."""
-
-
 def load_traces(source: str) -> list[Trace]:
     """Reads the file at `source`, or generates traces if it is `BUILT_IN`."""
     if source == BUILT_IN:
@@ -45,16 +43,16 @@ def load_traces(source: str) -> list[Trace]:
     try:
         lines = Path(source).read_text(encoding="utf-8-sig").split("\n")
     except (OSError, UnicodeError) as error:
-        raise TraceError(f"cannot read the trace file {source}: {error}") from None
+        raise ConfigError(f"cannot read the trace file {source}: {error}") from None
     traces = []
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
                 traces.append(msgspec.json.decode(line, type=Trace, strict=False))
             except msgspec.DecodeError as error:
-                raise TraceError(f"{source}, line {number}: {error}") from None
+                raise ConfigError(f"{source}, line {number}: {error}") from None
     if not traces:
-        raise TraceError(f"the trace file {source} has no conversations")
+        raise ConfigError(f"the trace file {source} has no conversations")
     return traces
 
 
@@ -85,8 +83,8 @@ _PERCENTILES = (0, 10, 25, 50, 75, 90, 97, 99, 100)
 _SYSTEM_TOKENS = (4_200, 11_400, 13_000, 15_200, 15_500, 16_000, 17_600, 21_100, 21_900)
 _OPENING_TOKENS = (140, 790, 3_500, 5_600, 71_000, 112_000, 197_000, 238_000, 242_000)
 _TURNS = (3, 9, 21, 52, 102, 156, 281, 349, 481)
-_GROWTH_TOKENS = (60, 187, 325, 639, 1_480, 3_300, 7_770, 14_400, 51_000)
-_OUTPUT_TOKENS = (16, 104, 136, 213, 422, 886, 2_150, 3_600, 8_570)
+GROWTH_TOKENS = (60, 187, 325, 639, 1_480, 3_300, 7_770, 14_400, 51_000)
+OUTPUT_TOKENS = (16, 104, 136, 213, 422, 886, 2_150, 3_600, 8_570)
 _PAUSE_AFTER_CALL_S = (1, 4, 5, 8, 20, 79, 305, 610, 3_050)
 _PAUSE_AFTER_ANSWER_S = (1, 13, 34, 128, 450, 1_760, 5_050, 13_700, 48_500)
 # In a few turns the client rewrites its history: it compacts it, or changes its system prompt.
@@ -95,7 +93,7 @@ _REWRITTEN_TOKENS = (9_400, 27_300, 39_100, 70_900, 120_000, 152_000, 236_000, 2
 _REWRITE_SHARE, _CALL_SHARE = 0.02, 0.86
 
 
-def _draw(rng: Random, values: Sequence[int]) -> int:
+def draw(rng: Random, values: Sequence[int]) -> int:
     """Samples a distribution given at `_PERCENTILES`, interpolating on a logarithmic scale."""
     percentile = 100 * rng.random()
     high = bisect.bisect_right(_PERCENTILES, percentile)
@@ -105,16 +103,16 @@ def _draw(rng: Random, values: Sequence[int]) -> int:
 
 
 def _generate(rng: Random) -> Trace:
-    system_tokens = _draw(rng, _SYSTEM_TOKENS)
-    prompt, repeated, pause_s = system_tokens + _draw(rng, _OPENING_TOKENS), 0, 0
+    system_tokens = draw(rng, _SYSTEM_TOKENS)
+    prompt, repeated, pause_s = system_tokens + draw(rng, _OPENING_TOKENS), 0, 0
     turns = []
-    for _ in range(_draw(rng, _TURNS)):
-        output, ends_in_call = _draw(rng, _OUTPUT_TOKENS), rng.random() < _CALL_SHARE
+    for _ in range(draw(rng, _TURNS)):
+        output, ends_in_call = draw(rng, OUTPUT_TOKENS), rng.random() < _CALL_SHARE
         prompt = min(prompt, MAX_CONTEXT_TOKENS - output)
         turns.append(TraceTurn(prompt, min(repeated, prompt), output, pause_s, ends_in_call))
-        pause_s = _draw(rng, _PAUSE_AFTER_CALL_S if ends_in_call else _PAUSE_AFTER_ANSWER_S)
-        repeated, prompt = prompt, prompt + _draw(rng, _GROWTH_TOKENS)
-        if rng.random() < _REWRITE_SHARE or prompt > MAX_CONTEXT_TOKENS - _OUTPUT_TOKENS[-1]:
-            repeated = min(repeated, _draw(rng, _KEPT_TOKENS))
-            prompt = max(system_tokens + _OPENING_TOKENS[0], _draw(rng, _REWRITTEN_TOKENS))
+        pause_s = draw(rng, _PAUSE_AFTER_CALL_S if ends_in_call else _PAUSE_AFTER_ANSWER_S)
+        repeated, prompt = prompt, prompt + draw(rng, GROWTH_TOKENS)
+        if rng.random() < _REWRITE_SHARE or prompt > MAX_CONTEXT_TOKENS - OUTPUT_TOKENS[-1]:
+            repeated = min(repeated, draw(rng, _KEPT_TOKENS))
+            prompt = max(system_tokens + _OPENING_TOKENS[0], draw(rng, _REWRITTEN_TOKENS))
     return Trace(system_tokens, turns)

@@ -2,17 +2,19 @@
 
     python -m app.standin.calibration
 
-The K2 figures are from `moonshotai/Kimi-K2-Think.md` and `moonshotai/Kimi-K2.md` in
-vllm-project/recipes. The others are from vLLM's blog posts of 26 May and 27 July 2026.
+The first table is of the runs in `app/sizing/fitting.py`. No figure of the second is fitted. Its
+K2 Thinking runs are from `moonshotai/Kimi-K2-Think.md` in vllm-project/recipes, and the others from
+vLLM's blog posts of 26 May and 27 July 2026, whose GB200 and GB300 are taken for B200 and B300.
 """
 
 from collections import deque
 from dataclasses import dataclass
 
+from app.sizing.fitting import measured_runs
 from app.sizing.hardware import Layout
-from app.sizing.step_time import StepTime, Work
+from app.sizing.step_time import FITS, StepTime, Work
 
-_PROMPT_TOKENS = 8_000  # in all four K2 runs
+_PROMPT_TOKENS = 8_000  # in both K2 Thinking runs
 _SHORT_CONTEXT = 1_000  # the blog posts do not state theirs
 
 
@@ -22,7 +24,6 @@ class Comparison:
     figure: str
     published: float
     modelled: float
-    fitted: bool = False  # whether a constant was fitted to this figure
 
     @property
     def error(self) -> float:
@@ -36,7 +37,8 @@ class _Request:
 
 
 def _model(family: str, gpu: str, **engine: object) -> StepTime:
-    return StepTime(Layout.of(family, "", {"tensor_parallel_size": 8} | engine), family, gpu)
+    checkpoint = "" if gpu == "H200" else "nvfp4"
+    return StepTime(Layout.of(family, checkpoint, {"tensor_parallel_size": 8} | engine), gpu)
 
 
 def _simulate(model: StepTime, outputs: list[int], cache_tokens: int) -> tuple[float, float]:
@@ -92,21 +94,11 @@ def _k2_thinking() -> list[Comparison]:
         seconds, first_token = _simulate(model, _mixed_outputs(requests, tokens), cache)
         decode_ms = model.decode_seconds(batch, context) * 1000
         rows += [
-            Comparison(run, "decode step (median ITL), ms", median_ms, decode_ms, fitted=True),
-            Comparison(run, "full step (P99 ITL), ms", p99_ms, model.seconds(full) * 1000, True),
+            Comparison(run, "decode step (median ITL), ms", median_ms, decode_ms),
+            Comparison(run, "full step (P99 ITL), ms", p99_ms, model.seconds(full) * 1000),
             Comparison(run, "duration, s", duration, seconds),
             Comparison(run, "mean time to first token, s", ttft, first_token),
         ]
-    return rows
-
-
-def _k2_instruct() -> list[Comparison]:
-    rows = []
-    for dcp, duration in [(1, 62.75), (8, 47.14)]:
-        run = "K2 Instruct, 16 H200, TP8 PP2" + (" DCP8" if dcp > 1 else "")
-        model = _model("k2", "H200", pipeline_parallel_size=2, decode_context_parallel_size=dcp)
-        seconds, _ = _simulate(model, [1_000] * 16, cache_tokens=1 << 20)
-        rows.append(Comparison(run, "duration, s", duration, seconds))
     return rows
 
 
@@ -117,28 +109,31 @@ def _one_user() -> list[Comparison]:
         return 1 / model.decode_seconds(1, _SHORT_CONTEXT)
 
     rate = "one user, tokens/s"
-    gain = speed("k2.6", "GB200", 4, drafts=3) / speed("k2.6", "GB200", 4)
+    gain = speed("k2.6", "B200", 4, drafts=3) / speed("k2.6", "B200", 4)
     return [
-        Comparison("K3, GB300, TP8", rate, 111, speed("k3", "GB300", 8), fitted=True),
-        Comparison("K3, GB300, TP16", rate, 118, speed("k3", "GB300", 16)),
-        Comparison("K3, GB300, TP8, DSpark", rate, 331, speed("k3", "GB300", 8, drafts=7)),
+        Comparison("K3, GB300, TP8", rate, 111, speed("k3", "B300", 8)),
+        Comparison("K3, GB300, TP16", rate, 118, speed("k3", "B300", 16)),
+        Comparison("K3, GB300, TP8, DSpark", rate, 331, speed("k3", "B300", 8, drafts=7)),
         Comparison("K2.6, GB200, TP4, EAGLE 3.1", "one user, gain from drafts", 2.03, gain),
     ]
 
 
-def comparisons() -> list[Comparison]:
-    return _k2_thinking() + _k2_instruct() + _one_user()
-
-
-def table() -> str:
-    lines = ["| Run | Figure | Published | Modelled | Error | Fitted |", "|---" * 6 + "|"]
+def tables() -> str:
+    lines = ["| GPU | Weights | Runs fitted | Their errors | Runs held out | Their errors |"]
+    lines.append("|---" * 6 + "|")
+    for gpu, weights in FITS:
+        runs, line = measured_runs(gpu, weights), f"| {gpu} | {weights} |"
+        for held_out in (False, True):
+            errors = [run.error() for run in runs if run.is_held_out == held_out]
+            line += f" {len(errors)} | {min(errors):+.0%} to {max(errors):+.0%} |"
+        lines.append(line)
+    lines += ["", "| Run | Figure | Published | Modelled | Error |", "|---" * 5 + "|"]
     lines += [
-        f"| {row.run} | {row.figure} | {row.published:.3g} | {row.modelled:.3g} "
-        f"| {row.error:+.0%} | {'yes' if row.fitted else 'no'} |"
-        for row in comparisons()
+        f"| {r.run} | {r.figure} | {r.published:.3g} | {r.modelled:.3g} | {r.error:+.0%} |"
+        for r in _k2_thinking() + _one_user()
     ]
     return "\n".join(lines)
 
 
 if __name__ == "__main__":
-    print(table())
+    print(tables())

@@ -1,25 +1,33 @@
 """What a Locust user sends next, in each of the two modes."""
 
-import itertools
 import json
+import uuid
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from random import Random
 from typing import Protocol
 
 from app.cli.client.chat_reply import ChatReply
 from app.protocol.conversation import Json
-from app.sizing.traces import StartingPoints, Trace
-from loadtest.agents.history import History
+from app.sizing.traffic import AgentStep, StepKind
+from loadtest.agents.history import History, one_shot_body
+from loadtest.agents.session_names import Naming
 from loadtest.inputs import workload
 
-_PAUSE_BETWEEN_CONVERSATIONS_S = 10
+
+@dataclass(frozen=True)
+class Outgoing:
+    body: bytes
+    pause_s: float = 0  # before it is sent
+    headers: dict[str, str] = field(default_factory=dict)
+    kind: StepKind = StepKind.TURN
+    repeated_tokens: int = 0
 
 
 class Behaviour(Protocol):
     retries_when_overloaded: bool
 
-    def next_request(self) -> tuple[float, bytes]:
-        """Returns the seconds to pause, and the body to send after that."""
+    def next_request(self) -> Outgoing: ...
 
     def used_call_ids(self) -> set[str]:
         """Returns the ids that a new tool call must not repeat."""
@@ -28,7 +36,7 @@ class Behaviour(Protocol):
         """Takes a turn that had no fault."""
 
     def start_over(self) -> None:
-        """Drops the conversation after a fault."""
+        """Follows a turn that had one."""
 
 
 class ToolLoopAgent:
@@ -40,8 +48,9 @@ class ToolLoopAgent:
         self._fields, self._history_tokens, self._turns = fields, history_tokens, turns
         self.start_over()
 
-    def next_request(self) -> tuple[float, bytes]:
-        return 0, json.dumps({"messages": self._conversation.messages} | self._fields).encode()
+    def next_request(self) -> Outgoing:
+        body = {"messages": self._conversation.messages} | self._fields
+        return Outgoing(json.dumps(body).encode())
 
     def used_call_ids(self) -> set[str]:
         return self._conversation.used_ids
@@ -57,33 +66,31 @@ class ToolLoopAgent:
         self._turns_left = self._turns
 
 
-class TracePool:
-    """Hands out traces. With one seed, the nth agent of every run replays the same ones."""
-
-    def __init__(self, traces: list[Trace], seed: str) -> None:
-        self.traces = traces
-        self._starting_points = StartingPoints(traces, Random(seed))
-        self._seeds = (f"{seed}/{number}" for number in itertools.count())
-
-    def next_agent(self) -> tuple[Random, Trace, int]:
-        """Returns the agent's choice of later traces, its first trace, and its first turn."""
-        return Random(next(self._seeds)), *self._starting_points.next()
-
-
 class TraceAgent:
-    """Replays the sizes and pauses of one trace after another."""
+    """Sends the steps of the traffic model, whatever the replies are."""
 
     retries_when_overloaded = True
 
-    def __init__(self, fields: Json, pool: TracePool, *, max_pause_s: float) -> None:
-        self._fields, self._traces, self._max_pause_s = fields, pool.traces, max_pause_s
-        self._rng, trace, first_turn = pool.next_agent()
-        self._requests = self._replay(trace, first_turn, first_pause_s=0)
+    def __init__(self, fields: Json, steps: Iterator[AgentStep], naming: Naming) -> None:
+        self._fields, self._steps, self._naming = fields, steps, naming
+        self._name = uuid.uuid4().hex
+        self._histories: dict[bool, History] = {}  # the main one, and the latest subagent's
 
-    def next_request(self) -> tuple[float, bytes]:
-        while (request := next(self._requests, None)) is None:
-            self.start_over()
-        return request
+    def next_request(self) -> Outgoing:
+        step = next(self._steps)
+        turn, is_subagent = step.turn, step.thread > 0
+        if step.kind is StepKind.ONE_SHOT:
+            return Outgoing(one_shot_body(self._fields, turn), turn.pause_s, kind=step.kind)
+        session = f"{self._name}-{step.session}"
+        headers, fields = self._naming(session, f"{session}-{step.thread}" if is_subagent else "")
+        if step.opens_thread:
+            # The text is not seeded, so that a second run finds nothing of the first in the cache.
+            history = History(Random(), step.system_tokens, self._fields | fields)
+            self._histories[is_subagent] = history
+        history = self._histories[is_subagent]
+        history = history if step.extends_thread else history.fork()
+        history.advance(turn)
+        return Outgoing(history.body(), turn.pause_s, headers, step.kind, turn.repeated_tokens)
 
     def used_call_ids(self) -> set[str]:
         return set()  # the model's calls never enter the history
@@ -92,16 +99,4 @@ class TraceAgent:
         pass
 
     def start_over(self) -> None:
-        trace = self._rng.choice(self._traces)
-        self._requests = self._replay(trace, 0, _PAUSE_BETWEEN_CONVERSATIONS_S)
-
-    def _replay(
-        self, trace: Trace, first_turn: int, first_pause_s: float
-    ) -> Iterator[tuple[float, bytes]]:
-        # The text is not seeded, so that a second run finds nothing of the first in the cache.
-        history = History(Random(), trace.system_tokens, self._fields)
-        for index, turn in enumerate(trace.turns):
-            history.advance(turn)
-            if index >= first_turn:
-                pause_s = turn.pause_s if index > first_turn else first_pause_s
-                yield min(pause_s, self._max_pause_s), history.body()
+        pass

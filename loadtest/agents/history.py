@@ -4,6 +4,7 @@ The history is filler, whatever the model wrote, so every server gets the same p
 as serialized JSON and only appended to or truncated: a turn costs the load generator one copy.
 """
 
+import copy
 import json
 from dataclasses import dataclass
 from functools import cache
@@ -90,6 +91,11 @@ class History:
     def body(self) -> bytes:
         return b"".join((self._json, b'], "max_tokens": %d}' % self._max_tokens))
 
+    def fork(self) -> "History":
+        fork = copy.copy(self)
+        fork._rng, fork._json, fork._texts = Random(), self._json.copy(), self._texts.copy()
+        return fork
+
     def _truncate(self, tokens: int) -> None:
         """Keeps the first `tokens` of the prompt. The system message is left open."""
         while len(self._texts) > 1 and self._texts[-1].start_token > tokens:
@@ -111,11 +117,24 @@ class History:
 
     def _write_filler(self, tokens: int) -> None:
         self._tokens += tokens
-        while tokens:
-            start = self._rng.randrange(_FILLER_TOKENS)
-            end = min(start + tokens, _FILLER_TOKENS)
-            self._json += _filler()[start * _BYTES_PER_TOKEN : end * _BYTES_PER_TOKEN]
-            tokens -= end - start
+        self._json += _some_filler(self._rng, tokens)
+
+
+def one_shot_body(fields: Json, turn: TraceTurn) -> bytes:
+    """A lone question, without tools."""
+    text = _some_filler(Random(), turn.prompt_tokens).decode() + _ending(turn)[0]
+    request = {"messages": [{"role": "user", "content": text}], "max_tokens": turn.output_tokens}
+    return json.dumps({k: v for k, v in fields.items() if k != "tools"} | request).encode()
+
+
+def _some_filler(rng: Random, tokens: int) -> bytes:
+    pieces = []
+    while tokens:
+        start = rng.randrange(_FILLER_TOKENS)
+        end = min(start + tokens, _FILLER_TOKENS)
+        pieces.append(_filler()[start * _BYTES_PER_TOKEN : end * _BYTES_PER_TOKEN])
+        tokens -= end - start
+    return b"".join(pieces)
 
 
 _ANSWER_AND_QUESTION = '{"role": "assistant", "content": "Done."}, {"role": "user", "content": "'

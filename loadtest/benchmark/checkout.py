@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from loadtest.harness.servers import Server, edited_config, free_port
+from loadtest.harness.servers import Server, free_port
 
 
 class Checkout(Server):
@@ -15,8 +15,8 @@ class Checkout(Server):
 
     def start(self, tokenizer: Path) -> None:
         """Serves its own `configs/replay.yaml`."""
-        text = (self._root / "configs" / "replay.yaml").read_text()
-        config = edited_config(text, tokenizer=str(tokenizer))
+        config = yaml.safe_load((self._root / "configs" / "replay.yaml").read_text())
+        config["applications"][0]["args"]["tokenizer"] = str(tokenizer)
         config["http_options"] = {"host": "127.0.0.1", "port": self.port}
         # Our own cluster has the usual ports.
         variables = config["controller_options"]["runtime_env"]["env_vars"]

@@ -1,48 +1,32 @@
-"""The sweep's chart of agents against latency and throughput."""
+"""A chart of agents against speed, latency and throughput."""
 
-from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 
-from loadtest.agents.turn_log import FIRST_TOKEN_LIMIT_S
-from loadtest.sweep.layouts import VLLM_LIGHT, nodes_of
-from loadtest.sweep.report import MODELLED, Point, Results, is_modelled, label_of
+from app.sizing.service import FIRST_TOKEN_LIMIT_S, SERVED_TOKENS_PER_S, Service
 
 
-def draw_chart(results: Results, path: Path) -> None:
+def draw_chart(curves: Mapping[str, list[Service]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    series: dict[str, list[Point]] = defaultdict(list)
-    # The chart is of one node, unless only layouts of two were run.
-    per_node = {name: points for name, points in results.items() if nodes_of(name) <= 1}
-    for name, points in (per_node or results).items():
-        series[label_of(name)] += points
     figure = Figure(figsize=(12, 4), layout="constrained")
-    latency, turns, left_out = figure.subplots(1, 3, sharex=True)
+    speed, latency, turns = figure.subplots(1, 3, sharex=True)
     panels = (
+        (speed, "tokens_per_s_p50", "Tokens/s of the median turn"),
         (latency, "first_token_p90_s", "Time to first token, p90 (s)"),
         (turns, "turns_per_minute", "Turns per minute"),
-        (left_out, "agents_left_out", f"Agents waiting over {FIRST_TOKEN_LIMIT_S} s"),
     )
-    for axes, figure_name, title in panels:
-        for index, (label, points) in enumerate(series.items()):
-            agents = [point.service.agents for point in points]
-            values = [getattr(point.service, figure_name) for point in points]
-            colour, is_peer = f"C{index}", label == label_of(VLLM_LIGHT)
-            # The peer has only two points, and a line would suggest what lies between them.
-            axes.plot(agents, values, "s" if is_peer else "o-", color=colour, label=label)
-            for point, x, y in zip(points, agents, values, strict=True):
-                if not point.service.served:
-                    axes.plot(x, y, "s" if is_peer else "o", color=colour, markerfacecolor="white")
-                if point.cpu_bound:
-                    axes.annotate(" *", (x, y), fontsize=13, color=colour)
+    for axes, name, title in panels:
+        for label, points in curves.items():
+            values = [getattr(point, name) for point in points]
+            axes.plot([point.agents for point in points], values, "o-", label=label)
         axes.set(title=title, xlabel="Coding agents")
         axes.grid(alpha=0.25)
+    for axes, limit in ((speed, SERVED_TOKENS_PER_S), (latency, FIRST_TOKEN_LIMIT_S)):
+        axes.axhline(limit, color="grey", linestyle="--", linewidth=1)
     latency.set_yscale("log")
     latency.yaxis.set_major_formatter("{x:g}")
-    latency.axhline(FIRST_TOKEN_LIMIT_S, color="grey", linestyle="--", linewidth=1)
-    latency.set_xlim(left=0)
+    speed.set(xlim=(0, None), ylim=(0, None))
     turns.set_ylim(bottom=0)
-    left_out.legend(loc="upper left")
-    note = "Hollow: the agents are not served. *: the test machine was CPU-bound."
-    figure.suptitle(f"{MODELLED}. {note}" if is_modelled(results) else note, fontsize=11)
+    speed.legend()
     figure.savefig(path, dpi=110)

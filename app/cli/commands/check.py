@@ -1,7 +1,6 @@
-"""Validate a config, and estimate the hardware that it needs and the agents that it holds."""
+"""Validate a config, and estimate the hardware that it needs."""
 
 import argparse
-import math
 import os
 from collections.abc import Iterator
 
@@ -12,23 +11,13 @@ from app.config.settings import Settings
 from app.protocol.errors import ConfigError
 from app.sizing import capacity
 from app.sizing.hardware import MODELS, Layout, gpu_memory_gib
-from app.sizing.step_time import GPU_SPEEDS, StepTime
+from app.sizing.step_time import StepTime, is_modelled
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a file, or a shipped config's name")
     parser.add_argument("--gpu", metavar="TYPE", help="such as H200, or its memory in GiB")
     parser.add_argument("--gpus-per-node", type=positive_integer, default=8, metavar="N")
-    parser.add_argument(
-        "--agents", type=positive_integer, metavar="N", help="say what N agents need; needs --gpu"
-    )
-    parser.add_argument(
-        "--agent-tokens",
-        type=positive_integer,
-        default=capacity.AGENT_TOKENS,
-        metavar="N",
-        help="an agent's mean context; default %(default)s",
-    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -37,8 +26,6 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.gpu:
         gpu_memory_gib(arguments.gpu)
-    elif arguments.agents:
-        raise ConfigError("--agents needs --gpu")
     for settings in validate(load_config(arguments.config)):
         for line in _report(settings, arguments):
             print(line)
@@ -57,21 +44,19 @@ def _report(settings: Settings, arguments: argparse.Namespace) -> Iterator[str]:
     if is_sized:
         yield from _hardware(settings, arguments)
         if arguments.gpu:
-            yield from _agents(settings, arguments)
             yield from _speed(settings, arguments)
         else:
-            yield "Cache:    give --gpu for its size, and for the number of agents that it holds"
+            yield "Cache:    give --gpu for its size"
     if settings.prefill:
         prefill = settings.for_prefill()
         with blaming_prefill():
             checked_arguments(prefill)
             if is_sized:
-                yield "The Prefill deployment needs this too, and holds no agents:"
+                yield "The Prefill deployment needs this too:"
                 yield from _hardware(prefill, arguments)
                 yield from _speed(prefill, arguments) if arguments.gpu else ()
     if is_sized and arguments.gpu:
-        yield "These figures are modelled, not measured. They count agents by the cache alone; with"
-        yield "a large cache, the GPUs' speed is the limit first (see docs/sizing.md)."
+        yield "These figures are modelled. `kimi-serve size` says how many agents it serves."
 
 
 def _hardware(settings: Settings, arguments: argparse.Namespace) -> Iterator[str]:
@@ -80,25 +65,12 @@ def _hardware(settings: Settings, arguments: argparse.Namespace) -> Iterator[str
     if faults := list(capacity.layout_faults(layout, arguments.gpus_per_node)):
         raise ConfigError("; ".join(faults))
     if arguments.gpu:
-        yield from capacity.Capacity(layout, gpu_memory_gib(arguments.gpu)).cache_report()
-
-
-def _agents(settings: Settings, arguments: argparse.Namespace) -> Iterator[str]:
-    tokens, layout = arguments.agent_tokens, _layout(settings)
-    replica = capacity.Capacity(layout, gpu_memory_gib(arguments.gpu), tokens)
-    yield from replica.agents_report()
-    if arguments.agents:
-        if not replica.agents:
-            raise ConfigError(f"the cache does not hold one agent of {tokens:,} tokens")
-        ranks = layout.topology.data_parallel_size
-        replicas = ranks * math.ceil(arguments.agents / (ranks * replica.agents))
-        nodes = math.ceil(replicas / capacity.replicas_per_node(layout, arguments.gpus_per_node))
-        yield f"Needed:   for {arguments.agents} agents, replicas: {replicas}; GPU nodes: {nodes}"
+        yield from capacity.cache_report(layout, gpu_memory_gib(arguments.gpu))
 
 
 def _speed(settings: Settings, arguments: argparse.Namespace) -> Iterator[str]:
-    if arguments.gpu.upper() in GPU_SPEEDS:
-        time, tokens = StepTime.for_layout(settings, arguments.gpu), arguments.agent_tokens
+    if is_modelled(_layout(settings), arguments.gpu):
+        time, tokens = StepTime.for_layout(settings, arguments.gpu), capacity.AGENT_TOKENS
         yield (
             f"Speed:    about {tokens / time.prefill_seconds(tokens):,.0f} tokens/s of prefill and "
             f"{1 / time.decode_seconds(1, tokens):.0f} of decode, for one agent alone"

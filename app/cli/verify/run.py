@@ -21,7 +21,7 @@ from app.cli.verify.speeds import Speed, measure_speeds
 from app.config.document import load_config
 from app.protocol.conversation import Json
 from app.protocol.errors import ConfigError
-from app.sizing.hardware import MODELS, Layout
+from app.sizing.hardware import MODELS, Layout, gpu_memory_gib
 from app.sizing.step_time import StepTime, is_modelled
 
 STANDARD_OUTPUT = "-"
@@ -75,7 +75,7 @@ def verify(options: VerifyOptions) -> bool:
         say("\n".join(["", *map(Speed.line, speeds)]))
         if not model.is_kimi:
             say("These are the speeds of a stand-in, not of Kimi on a GPU.")
-        elif not step_time:
+        elif not (step_time or engine or options.config):
             say("Add --config and --gpu to compare these with the predicted speeds.")
     say(f"\n{summary(results)}")
     passed = all(result.verdict is not CheckVerdict.FAIL for result in results)
@@ -118,7 +118,12 @@ def _time(
 def _step_time_of_config(config: str, gpu: str) -> StepTime | None:
     if bool(config) != bool(gpu):
         raise ConfigError("--config and --gpu predict the speeds together: pass both")
-    return StepTime.for_layout(load_config(config).settings, gpu) if config else None
+    if not config:
+        return None
+    settings = load_config(config).settings
+    layout = Layout.of(settings.family, settings.model, settings.engine)
+    gpu_memory_gib(gpu)  # refuses a name that is no GPU's
+    return StepTime(layout, gpu) if is_modelled(layout, gpu) else None
 
 
 def _step_time_of_server(model: ServedModel, engine: EngineFacts | None) -> StepTime | None:
@@ -126,7 +131,7 @@ def _step_time_of_server(model: ServedModel, engine: EngineFacts | None) -> Step
         layout = Layout.of(model.family, model.root, engine.arguments)
         for word in re.findall(r"\w+", engine.gpu):  # such as "NVIDIA B300 SXM6"
             if is_modelled(layout, word):
-                return StepTime(layout, model.family, word)
+                return StepTime(layout, word)
     return None
 
 

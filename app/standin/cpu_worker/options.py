@@ -30,4 +30,4 @@ class Options(Struct):
 
     @property
     def step_time(self) -> StepTime | None:
-        return StepTime(self.layout, self.family, self.hardware) if self.hardware else None
+        return StepTime(self.layout, self.hardware) if self.hardware else None

@@ -86,7 +86,7 @@ def _one_process(options: Options, gpu: str) -> Arguments:
         "decode_context_parallel_size": 1,
         "distributed_executor_backend": "uni",
         "block_size": block_size * layout.topology.decode_context_parallel_size,
-        "max_num_batched_tokens": StepTime(layout, options.family, gpu).batch_tokens,
+        "max_num_batched_tokens": StepTime(layout, gpu).batch_tokens,
         "max_model_len": engine.get("max_model_len") or layout.model.context_length,
     }
 

@@ -115,11 +115,10 @@ def check(tmp_path_factory):
         commands[case] = ["check", str(path), *options]
 
     for name in config_names():
-        add(name, config_text(name), "--gpu", GPUS.get(name, "H200"), "--agents", "200")
+        add(name, config_text(name), "--gpu", GPUS.get(name, "H200"))
     for message, config, *gpu in REFUSALS:
         add(message, yaml.safe_dump(config), "--gpu", *gpu or ["H200"])
     add("unsharded", yaml.safe_dump(UNSHARDED), "--gpu", "H200")
-    add("small agents", config_text("kimi"), "--gpu", "H200", "--agent-tokens", "25000")
     add("two models", yaml.safe_dump(two_models()))
     add("spread", yaml.safe_dump(deployment("Ingress", max_replicas_per_node=1)))
     run = subprocess.run(
@@ -134,8 +133,8 @@ def check(tmp_path_factory):
     return json.loads(run.stdout.splitlines()[-1])
 
 
-def agents(result):
-    return int(re.search(r"Agents: +about (\d+)", result[1])[1])
+def cache_tokens(result):
+    return int(re.search(r"Cache: +about ([\d,]+)", result[1])[1].replace(",", ""))
 
 
 @pytest.mark.parametrize("case", [*config_names(), "two models", "spread"])
@@ -150,18 +149,14 @@ def test_a_mistake_is_refused_by_name(message, check):
     assert status == 2 and message in output.splitlines()[-1], output
 
 
-def test_sharding_and_offload_raise_the_number_of_agents(check):
-    unsharded, sharded = agents(check["unsharded"]), agents(check["kimi"])
-    assert 7 * unsharded < sharded < 9 * unsharded
-    assert agents(check["kimi-offload"]) > 2 * sharded
-    assert agents(check["small agents"]) == pytest.approx(4 * sharded, abs=4)
-
-
 def test_the_suggested_setting_gives_what_it_promises(check):
-    promise = f"about {agents(check['kimi'])} with args.engine.decode_context_parallel_size: 8"
-    assert promise in check["unsharded"][1]
+    assert "8 times that with args.engine.decode_context_parallel_size: 8" in check["unsharded"][1]
+    assert cache_tokens(check["kimi"]) == pytest.approx(8 * cache_tokens(check["unsharded"]), abs=8)
     assert "decode_context_parallel_size" not in check["kimi"][1]
-    assert "with args.engine.kv_offloading_size: 1000" in check["kimi"][1]
+
+
+def test_only_measured_hardware_gets_a_speed(check):
+    assert ["Speed:" in check[name][1] for name in ("kimi", "kimi-k2-instruct")] == [True, False]
 
 
 def test_offload_and_the_draft_model_count_toward_the_node(check):
@@ -169,24 +164,12 @@ def test_offload_and_the_draft_model_count_toward_the_node(check):
     assert "601 GB of weights" in check["kimi-offload"][1]
 
 
-@pytest.mark.parametrize(
-    ("name", "nodes_per_replica"), [("kimi", 1), ("kimi-nvfp4", 0.5), ("kimi-k2-instruct", 2)]
-)
-def test_agents_are_turned_into_replicas_and_nodes(name, nodes_per_replica, check):
-    needed = re.search(r"replicas: (\d+); GPU nodes: (\d+)", check[name][1])
-    replicas, nodes = map(int, needed.groups())
-    assert (replicas - 1) * agents(check[name]) < 200 <= replicas * agents(check[name])
-    assert nodes - 1 < replicas * nodes_per_replica <= nodes
-
-
 def test_a_gang_is_counted_whole(check):
     output = check["kimi-gang"][1]
     assert "16 per gang" in output and "Nodes:    2 per gang" in output
-    replicas, nodes = map(int, re.search(r"replicas: (\d+); GPU nodes: (\d+)", output).groups())
-    assert replicas % 16 == 0 and nodes == replicas / 8
 
 
 def test_a_split_reports_both_deployments_and_suggests_no_offload(check):
     engine, prefill = check["kimi-split"][1].split("The Prefill deployment")
-    assert "GPUs:     8" in engine and "GPUs:     8" in prefill and "Agents:" not in prefill
+    assert "GPUs:     8" in engine and "GPUs:     8" in prefill
     assert "kv_offloading_size" not in engine

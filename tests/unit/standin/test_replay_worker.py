@@ -13,14 +13,14 @@ from app.config.settings import load_settings
 from app.config.shipped import config_text
 from app.protocol.errors import ConfigError
 from app.sizing.step_time import DraftCounts, StepTime, Work
-from app.standin import LAG_VARIABLE, WORKER_VARIABLE, calibration
+from app.standin import LAG_VARIABLE, WORKER_VARIABLE
 from app.standin.cpu_worker.request import RunningRequest
 from app.standin.replay.checked_cache import CheckedCache, CorruptCacheError
 from app.standin.replay.clock import CATCH_UP_S, GpuClock
 from app.standin.replay.directive import directive
 from app.standin.replay.drafts import Drafter
 from app.standin.replay.script import Player, Script
-from tests.support import ROOT, calls_of, pipeline, tokenizer_for, tool
+from tests.support import calls_of, pipeline, tokenizer_for, tool
 
 
 def request(tokens, blocks=(), **parameters):
@@ -195,8 +195,3 @@ def test_drafts_follow_the_batch_size():
     table = [[1, 8, 7], [9, 16, 3], [17, 64, 0]]
     drafts = DraftCounts(maximum=7, by_batch_size=table)
     assert [drafts.for_batch(size) for size in (1, 8, 9, 17, 200)] == [7, 7, 3, 0, 0]
-
-
-def test_the_model_still_fits_and_the_manual_shows_its_errors():
-    assert all(abs(row.error) < 0.03 for row in calibration.comparisons() if row.fitted)
-    assert calibration.table() in (ROOT / "docs" / "replay-worker.md").read_text()

@@ -1,21 +1,16 @@
-"""Trace files, the generator, and the requests that are built from them."""
+"""Trace files, the generator, and the traffic that is made of them."""
 
 import itertools
-import json
-import operator
 import statistics
 from random import Random
 
 import pytest
 
-from app.sizing.traces import BUILT_IN, StartingPoints, Trace, TraceError, TraceTurn, load_traces
-from loadtest.agents.behaviour import TraceAgent, TracePool
-from loadtest.agents.history import History
-from loadtest.inputs import workload
-from tests.support import pipeline
+from app.protocol.errors import ConfigError
+from app.sizing.traces import BUILT_IN, StartingPoints, Trace, TraceTurn, load_traces
+from app.sizing.traffic import StepKind, Traffic
 
 LINE = '{"id": "a", "shared": 2000, "turns": [[3000, 0, 50, 0, 1], [3500, 2944, 60, 7.5, 0]]}'
-FIELDS = {"model": "kimi", "tools": workload.tools(16)}
 
 
 def test_a_file_with_a_bom_and_crlf_reads_like_a_clean_one(tmp_path):
@@ -45,7 +40,7 @@ def test_a_turn_can_be_an_array_of_floats_or_end_in_a_boolean(tmp_path, turn):
 )
 def test_a_bad_file_is_refused_with_the_place_of_the_fault(tmp_path, text, message):
     (tmp_path / "traces.jsonl").write_text(text)
-    with pytest.raises(TraceError, match=message):
+    with pytest.raises(ConfigError, match=message):
         load_traces(str(tmp_path / "traces.jsonl"))
 
 
@@ -67,41 +62,25 @@ def test_the_first_eight_agents_are_a_fair_sample_of_prompt_sizes(seed):
     assert statistics.mean(points.next()[1] for _ in range(8)) == pytest.approx(500, abs=80)
 
 
-def test_rendered_prompts_have_the_sizes_and_repeated_prefixes_of_the_trace():
-    turns = [
-        TraceTurn(6_000, 0, 200, 0, True),
-        TraceTurn(7_000, 5_952, 1_500, 0, False),
-        TraceTurn(9_000, 6_976, 90, 0, True),
-        *(TraceTurn(9_200 + 200 * n, 8_960 + 200 * n, 90, 0, n % 3 > 0) for n in range(30)),
-        TraceTurn(10_000, 8_000, 90, 0, True),  # cut inside a message
-        TraceTurn(12_000, 2_000, 90, 0, True),  # cut inside the system prompt
-        TraceTurn(12_500, 11_968, 90, 0, False),
-    ]
-    history, previous = History(Random(0), 3_000, FIELDS), []
-    for turn in turns:
-        history.advance(turn)
-        request = json.loads(history.body())
-        prompt = pipeline("k2.6").prompt(request).token_ids
-        assert len(prompt) == pytest.approx(turn.prompt_tokens, abs=8)
-        repeated = len(list(itertools.takewhile(bool, map(operator.eq, previous, prompt))))
-        assert repeated == pytest.approx(turn.repeated_tokens, abs=64)
-        assert request["max_tokens"] == turn.output_tokens
-        assert ("call a tool" in request["messages"][-1]["content"]) == turn.ends_in_call
-        previous = prompt
+def steps(seed, mixed, count=3_000):
+    traffic = Traffic(load_traces(BUILT_IN)[:20], seed, max_pause_s=60, mixed=mixed)
+    return list(itertools.islice(traffic.new_agent(), count))
 
 
-def test_a_seed_repeats_the_sizes_and_pauses_but_not_the_text():
-    traces = load_traces(BUILT_IN)[:20]
+def test_a_seed_repeats_an_agents_steps():
+    assert steps("a", mixed=True) == steps("a", mixed=True) != steps("b", mixed=True)
+    assert max(step.turn.pause_s for step in steps("a", mixed=False)) == 60
 
-    def requests(seed):
-        agent = TraceAgent(FIELDS, TracePool(traces, seed), max_pause_s=60)
-        return [agent.next_request() for _ in range(150)]
 
-    def shape(sent):
-        return [(pause_s, len(body)) for pause_s, body in sent]
-
-    first, again = requests("a"), requests("a")
-    assert shape(first) == shape(again) != shape(requests("b"))
-    assert first[0][1][:8_000] != again[0][1][:8_000]
-    assert max(pause_s for pause_s, _ in first) == 60
-    assert any(len(later) < len(body) for (_, body), (_, later) in itertools.pairwise(first))
+def test_mixed_traffic_adds_each_kind_of_branch_to_the_same_turns():
+    mixed = steps("a", mixed=True)
+    turns = [step for step in mixed if step.kind is StepKind.TURN]
+    assert turns == steps("a", mixed=False, count=len(turns))
+    assert {step.kind for step in mixed} == set(StepKind) - {StepKind.ONE_SHOT}
+    for before, step, after in zip(mixed, mixed[1:], mixed[2:], strict=False):
+        if step.kind is StepKind.COMPACTION:
+            assert step.turn.repeated_tokens > 0.99 * before.turn.prompt_tokens
+            assert after.turn.prompt_tokens < 0.6 * before.turn.prompt_tokens
+        if step.kind is StepKind.SUBAGENT:
+            assert step.session == after.session
+            assert step.turn.ends_in_call == (after.kind is StepKind.SUBAGENT)
