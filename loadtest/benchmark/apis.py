@@ -54,6 +54,7 @@ def _as_messages(chat: Json) -> Json:
         for f in functions
     ]
     kept = {key: chat[key] for key in ("model", "max_tokens", "stream", "replay")}
+    kept["thinking"] = {"type": "adaptive"}  # the script starts in the reasoning
     return kept | {"messages": messages, "system": workload.SYSTEM, "tools": tools}
 
 

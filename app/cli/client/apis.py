@@ -126,6 +126,7 @@ class Messages(ApiClient):
 
     def request(self, question: Question) -> Json:
         body: Json = {"messages": question.history, "max_tokens": question.max_tokens}
+        body["thinking"] = {"type": "adaptive"}
         if question.tools:
             body["tools"] = [
                 {"name": t.name, "description": t.description, "input_schema": t.parameters}
