@@ -49,7 +49,7 @@ def test_keys_change_under_a_stream_and_a_broken_file_changes_nothing(named, key
     with create(model="kimi", messages=HELLO, stream=True, extra_body=long_reply()) as stream:
         keys_file.write_text(FILE)
         wait_for(lambda: not accepts(named, "leaver-key"), 15, "a removed key to stop working")
-        keys_file.write_text("- name: oops\n  key: [unlogged-key\n")
+        keys_file.write_text(FILE + "- name: oops\n  key: [unlogged-key\n")
         wait_for(lambda: metric(named, "ray_kimi_keys_file_broken"), 60, "the alert's metric")
         assert accepts(named, "bob-key") and not accepts(named, None)
         keys_file.write_text(FILE)

@@ -67,7 +67,8 @@ def test_text_survives_tokenize_and_detokenize(server):
 
 def test_a_page_on_a_listed_origin_may_call_the_api(server):
     origin = {"origin": "https://app.example"}
-    preflight = httpx.options(server.url + CHAT, headers=origin, trust_env=False)
+    asking = origin | {"access-control-request-method": "POST"}
+    preflight = httpx.options(server.url + CHAT, headers=asking, trust_env=False)
     reply = post(server, {"messages": HELLO, "max_tokens": 1, "stream": True}, headers=origin)
     for response in (preflight, reply):
         assert response.status_code == 200
