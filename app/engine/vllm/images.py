@@ -1,6 +1,7 @@
 """Handing images to vLLM. They are hashed and decoded on a thread, and decoded only once."""
 
 import asyncio
+from functools import partial
 from hashlib import blake2b
 from typing import Any
 
@@ -8,7 +9,6 @@ import numpy as np
 import PIL.Image
 from vllm.config import VllmConfig
 from vllm.multimodal.inputs import PlaceholderRange
-from vllm.multimodal.media import MediaWithBytes
 from vllm.renderers import BaseRenderer
 from vllm.transformers_utils.configs.kimi_k3 import KimiK3Config
 
@@ -94,7 +94,7 @@ async def _process(
         slot = renderer.tokenizer.encode(config.image_placeholder, add_special_tokens=False)
     else:
         modality, slot = "vision_chunk", [pad]
-    item = _k3_image if is_k3 else _vision_chunk
+    item = partial(_k3_image, renderer) if is_k3 else _vision_chunk
     loaded = await asyncio.to_thread(lambda: {name: item(name, files[name]) for name in files})
     items = [loaded.get(name) for name in names]
     request = {
@@ -105,9 +105,14 @@ async def _process(
     return await renderer.process_for_engine_async(request, 0.0)
 
 
-def _k3_image(name: str, data: bytes) -> object:
-    """K3's processor puts a pattern behind transparency. vLLM would flatten a bare image first."""
-    return MediaWithBytes(decode_image(data), data)
+def _k3_image(renderer: BaseRenderer, name: str, data: bytes) -> object:
+    """K3's checkpoint names a pattern to put behind transparency. vLLM's cache flattens an image
+    onto white before its processor can do that, so the processor is asked first."""
+    image = decode_image(data)
+    if not isinstance(image, PIL.Image.Image) or image.mode == "RGB":
+        return image
+    processor = renderer.get_mm_processor().info.image_processor
+    return PIL.Image.fromarray(processor.resize_image(image, *image.size))
 
 
 def _vision_chunk(name: str, data: bytes) -> object:
