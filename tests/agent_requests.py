@@ -20,7 +20,8 @@ def user(content):
 def request_in(api, *items, **fields):
     tools = {"chat": list, "messages": anthropic_tools, "responses": responses_tools}[api]
     history = "input" if api == "responses" else "messages"
-    return {history: list(items), "tools": tools([WEATHER])} | fields
+    thinks = {"thinking": {"type": "adaptive"}} if api == "messages" else {}  # the others' default
+    return {history: list(items), "tools": tools([WEATHER])} | thinks | fields
 
 
 def call_items(api, call_id, name="get_weather", reasoning="Look it up."):

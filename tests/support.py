@@ -238,7 +238,7 @@ def sse_events(data):
 
 def fold_chunks(chunks, index=0):
     """A streamed choice, in the shape of a whole one."""
-    message, calls, finish = {"role": "assistant", "content": ""}, [], None
+    message, calls, finish = {"role": "assistant", "content": "", "refusal": None}, [], None
     for choice in (c for chunk in chunks for c in chunk["choices"] if c["index"] == index):
         delta, finish = choice["delta"], choice["finish_reason"] or finish
         for key in ("content", "reasoning_content"):

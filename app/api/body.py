@@ -46,6 +46,7 @@ Text = Annotated[str, Tag("<str>")]
 Null = Annotated[None, Tag("<NoneType>")]
 Object = Annotated[Json, Tag("<dict>")]
 Objects = Annotated[list[Json], Tag("<list>")]
+Blocks = Annotated[Text | Objects, BY_JSON_TYPE]
 
 
 class RequestModel(BaseModel):

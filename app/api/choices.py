@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from array import array
 
 from msgspec.json import encode
 
@@ -14,6 +15,8 @@ LOGPROBS_PER_CHUNK = 16  # keeps an SSE line short
 
 
 class ChoicesWriter(ReplyWriter):
+    _no_text: Json  # a choice's fields in a chunk that adds no text
+
     def __init__(self, spec: ReplySpec, usage: Usage, id_prefix: str, object_type: str) -> None:
         super().__init__(spec, usage)
         self._head = {
@@ -26,17 +29,35 @@ class ChoicesWriter(ReplyWriter):
         # Each choice's chunk up to its own fields, so that a token needs no dictionary.
         self._starts = [b'%b,"choices":[{"index":%d,' % (start, i) for i in range(spec.n)]
         self._finishes: dict[int, Finish] = {}
+        self._token_ids: list[list[int]] = [[] for _ in range(spec.n)]
+
+    def token_ids(self, choice: int, ids: list[int]) -> bytes:
+        """As in vLLM, a choice's first chunk of them also has the prompt's."""
+        is_first = not self._token_ids[choice]
+        self._token_ids[choice] += ids
+        if not (ids and self.spec.stream):
+            return b""
+        prompt = self._prompt_ids() if is_first else {}
+        entry = {"index": choice, **self._no_text, "token_ids": ids, "finish_reason": None}
+        return _data(self._head | {"choices": [entry | prompt]} | prompt)
+
+    def _prompt_ids(self) -> Json:
+        """vLLM's chat has them beside the choices, and its completions inside each."""
+        return {"prompt_token_ids": array("i", self.spec.options.prompt_token_ids).tolist()}
 
     @abstractmethod
     def _whole_choice(self, choice: int) -> Json: ...
 
     def close(self) -> bytes:
         if not self.spec.stream:
-            choices = [
+            choices: list[Json] = [
                 {"index": choice} | self._whole_choice(choice) | self._ending(choice)
                 for choice in range(self.spec.n)
             ]
-            return encode(self._head | {"choices": choices, "usage": self._usage()})
+            prompt = self._prompt_ids() if self.spec.options.token_ids else {}
+            for entry, ids in zip(choices if prompt else (), self._token_ids, strict=False):
+                entry |= {"token_ids": ids} | prompt
+            return encode(self._head | {"choices": choices, "usage": self._usage()} | prompt)
         done = b"data: [DONE]\n\n"
         if not self.spec.options.include_usage:
             return done

@@ -5,6 +5,7 @@ One reader serves them all, because gateways and editors send one API's parts th
 
 import json
 import re
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ _TEXT_FIELDS = {"refusal": "refusal"} | dict.fromkeys(
     ["text", "input_text", "output_text", "reasoning_text", "summary_text"], "text"
 )
 _NO_CONTENT = "it has neither data nor a URL, and this server stores no files"
+_THINK_TAGS = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 BILLING_HEADER = "x-anthropic-billing-header"
 # Its `key=value;` pairs, or else the whole line: some gateways join blocks without a newline.
 _BILLING_LINE = re.compile(
@@ -50,7 +52,7 @@ def read_user_content(content: object, where: str, adaptations: Adaptations) -> 
 def read_system_prompt(content: object, where: str, adaptations: Adaptations) -> list[Message]:
     """A system message, unless nothing is left of it."""
     message = read_content("system", content, where, adaptations)
-    return [message] if message.parts else []
+    return [with_blocks_apart(message)] if message.parts else []
 
 
 def join_turn(first: Message, second: Message) -> Message:
@@ -62,6 +64,29 @@ def join_turn(first: Message, second: Message) -> Message:
         calls=first.calls + second.calls,
         loads=first.loads + second.loads,
     )
+
+
+def with_tagged_reasoning(message: Message, adaptations: Adaptations) -> Message:
+    """Chat front ends send a reply's reasoning back at the start of its text, in think tags."""
+    first = message.parts[0] if message.parts else None
+    found = isinstance(first, str) and _THINK_TAGS.match(first)
+    if not found or message.reasoning or adaptations.strict:
+        return message
+    adaptations.record(Adaptation.SHAPE_CONVERTED)
+    rest: list[Part] = [found[2]] if found[2] else []
+    return replace(message, reasoning=found[1], parts=rest + message.parts[1:])
+
+
+def with_blocks_apart(message: Message) -> Message:
+    """Text blocks are paragraphs, except in a reply, which citations split inside sentences."""
+    if message.role == "assistant" or len(message.parts) < 2:
+        return message
+    parts = list(message.parts)
+    for index, (text, following) in enumerate(pairwise(message.parts)):
+        if isinstance(text, str) and isinstance(following, str):
+            touch = not (text[-1:].isspace() or following[:1].isspace())
+            parts[index] = text + "\n" * touch
+    return replace(message, parts=parts)
 
 
 def arguments_text(arguments: object) -> str:

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from app.api.body import unsupported
+from app.api.body import RequestModel, unsupported, validate
+from app.api.dialects import in_own_words
 from app.config.limits import Limits
 from app.protocol.adaptations import Adaptation, Adaptations
 from app.protocol.conversation import Json
 from app.protocol.errors import invalid, over_limit
 
 T = TypeVar("T")
+Fields = TypeVar("Fields", bound=RequestModel)
 # Takes a JSON value and its path in the request. Its result may depend on nothing else, and is
 # never changed afterwards, so that it can be cached from one turn to the next.
 ValueReader = Callable[[object, str, Adaptations], T]
@@ -27,6 +29,9 @@ class Reading:
         self.limits = limits
         self.adaptations = Adaptations(strict)
 
+    def fields(self, model: type[Fields], document: Json) -> Fields:
+        return validate(model, in_own_words(document, model.model_fields, self.adaptations))
+
     def value(self, source: object, where: str, read: ValueReader[T]) -> T:
         return read(source, where, self.adaptations)
 
@@ -42,10 +47,15 @@ class Reading:
         for field in _fields_in_use(document, neutral):
             raise unsupported(field)
 
-    def ignore_fields(self, document: Json, neutral: NeutralValues, kind: Adaptation) -> None:
+    def drop_hosted_tools(self, document: Json, neutral: NeutralValues) -> None:
+        """Goes on without the fields that declare a tool which runs on a vendor's servers."""
+        for field in _fields_in_use(document, neutral):
+            self.adaptations.drop_tool(field, field)
+
+    def ignore_fields(self, document: Json, neutral: NeutralValues) -> None:
         """Goes on without the fields that are not implemented and that a request can do without."""
         for field in _fields_in_use(document, neutral):
-            self.adaptations.instead_of(unsupported(field), kind)
+            self.adaptations.instead_of(unsupported(field), Adaptation.FIELD_IGNORED)
 
 
 def _fields_in_use(document: Json, neutral: NeutralValues) -> Iterable[str]:

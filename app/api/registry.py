@@ -26,7 +26,6 @@ class Api:
     read: Callable[[Json, Reading], Request]
     writer: type[ReplyWriter]
     history_field: str = ""  # the list that grows with a conversation; empty for a raw prompt
-    native_call_ids: bool = False  # whether `functions.NAME:N` is a legal call id
 
     @cached_property
     def field_names(self) -> frozenset[str]:
@@ -46,7 +45,6 @@ APIS = {
         read=chat.read_request,
         writer=ChatWriter,
         history_field="messages",
-        native_call_ids=True,
     ),
     "messages": Api(
         title="Anthropic Messages",

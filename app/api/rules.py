@@ -7,6 +7,7 @@ from msgspec.json import encode
 from app.config.limits import Limits
 from app.kimi import formats
 from app.kimi.family import Family
+from app.protocol.adaptations import Adaptation, Adaptations, no_such_tool
 from app.protocol.conversation import Conversation, Request
 from app.protocol.errors import invalid, over_limit
 
@@ -40,17 +41,23 @@ def check_request(request: Request, limits: Limits) -> None:
         raise invalid(
             field, "cannot be combined with a forced call, allowed_tools or a JSON answer"
         )
-    _check_tools(conversation, limits)
+    _check_tools(conversation, limits, request.adaptations)
 
 
-def _check_tools(conversation: Conversation, limits: Limits) -> None:
+def _check_tools(conversation: Conversation, limits: Limits, adaptations: Adaptations) -> None:
     tools = conversation.declared_tools()
     if len(tools) > limits.tools:
         raise over_limit("tools", "tools", limits.tools)
+    if not tools and conversation.tool_choice != "none":
+        for where, kind in adaptations.dropped_tools:
+            # The model would answer from memory, and the client would take that for a search.
+            if not where.startswith(("input", "messages")):
+                raise no_such_tool(where, kind)
     names = set()
     for tool in tools:
         if tool.name in names and not tool.deferred:
-            raise invalid(tool.where, f"the name {tool.name[:128]!r} is declared twice")
+            refusal = invalid(tool.where, f"the name {tool.name[:128]!r} is declared twice")
+            adaptations.instead_of(refusal, Adaptation.TOOL_REDECLARED)
         if len(encode(tool.declaration)) > limits.schema_bytes:
             raise over_limit(tool.where, "schema_bytes", limits.schema_bytes)
         names.add(tool.name)

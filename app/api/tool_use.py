@@ -82,6 +82,8 @@ def place_tools(conversation: Conversation, can_load: bool, adaptations: Adaptat
     A deferred tool that nothing has loaded stays out of the prompt, as long as the model `can_load`
     it and the request does not depend on it.
     """
+    if not adaptations.strict:
+        _merge_twins(conversation, adaptations)
     deferred = {tool.name: tool for tool in conversation.tools if tool.deferred}
     loads = [load for message in conversation.messages for load in message.loads]
     if not (deferred or loads):
@@ -113,6 +115,14 @@ def place_tools(conversation: Conversation, can_load: bool, adaptations: Adaptat
                 declared[tool.name] = tool
                 pending.append(replace(tool, deferred=True))
     conversation.messages = [*messages, Message("system", tools=pending)] if pending else messages
+
+
+def _merge_twins(conversation: Conversation, adaptations: Adaptations) -> None:
+    """Two plugins may bring one tool, and the user cannot mend that. The later one holds."""
+    by_name = {tool.name: tool for tool in conversation.tools}
+    if len(by_name) < len(conversation.tools):
+        adaptations.record(Adaptation.TOOL_REDECLARED)
+        conversation.tools = list(by_name.values())
 
 
 def separate_namespaces(conversation: Conversation) -> None:

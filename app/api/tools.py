@@ -8,6 +8,7 @@ from pydantic import Field
 
 from app.api import body, builtin_tools
 from app.api.body import RequestModel
+from app.api.schemas import with_standard_types
 from app.protocol.adaptations import Adaptation, Adaptations
 from app.protocol.conversation import Json, Tool, ToolKind
 from app.protocol.errors import invalid
@@ -69,6 +70,11 @@ def read_tool(source: object, where: str, adaptations: Adaptations) -> list[Tool
     kind = declaration.get("type")
     if kind is not None and not isinstance(kind, str):
         raise invalid(f"{where}.type", "must be a string")
+    if kind == "function" and isinstance(declaration.get("function"), dict):  # as in chat
+        adaptations.instead_of(
+            invalid(f"{where}.name", "Field required"), Adaptation.SHAPE_CONVERTED
+        )
+        declaration = declaration | declaration["function"]
     if kind == "namespace":
         tools = _namespace(body.validate(_Namespace, declaration, where), where, adaptations)
     elif kind == "function" or (kind is None and "parameters" in declaration):
@@ -81,6 +87,7 @@ def read_tool(source: object, where: str, adaptations: Adaptations) -> list[Tool
         tools = [custom_tool(declaration, where, adaptations)]
     else:
         tools = _typed_tool(kind, declaration, where, adaptations)
+    tools = [with_standard_schema(tool, adaptations) for tool in tools]
     if declaration.get("defer_loading"):
         return [replace(tool, deferred=True) for tool in tools]
     return tools
@@ -120,14 +127,14 @@ def qualified_name(namespace: str, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}"
 
 
-def with_function_fields(tool: Tool, **fields: str) -> Tool:
+def with_function_fields(tool: Tool, **fields: object) -> Tool:
     function = tool.declaration["function"] | fields
     return replace(tool, declaration=tool.declaration | {"function": function})
 
 
-def drop_hosted_tool(kind: str, where: str, adaptations: Adaptations) -> None:
-    refusal = invalid(where, f"{kind[:64]!r} is a hosted tool, or an unknown one; none runs here")
-    adaptations.instead_of(refusal, Adaptation.HOSTED_TOOL_DROPPED)
+def with_standard_schema(tool: Tool, adaptations: Adaptations) -> Tool:
+    standard = with_standard_types(tool.parameters, adaptations)
+    return tool if standard == tool.parameters else with_function_fields(tool, parameters=standard)
 
 
 def _namespace(namespace: _Namespace, where: str, adaptations: Adaptations) -> list[Tool]:
@@ -165,5 +172,5 @@ def _typed_tool(kind: str, declaration: Json, where: str, adaptations: Adaptatio
     if fields := builtin_tools.anthropic(re.sub(r"_\d{8}$", "", kind), declaration):
         fields = {"name": declaration.get("name")} | fields
         return [function_tool(body.validate(Function, fields, where), where)]
-    drop_hosted_tool(kind, where, adaptations)
+    adaptations.drop_tool(where, kind)
     return []

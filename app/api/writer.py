@@ -32,7 +32,10 @@ class ReplyWriter(ABC):
     def event(self, choice: int, event: Event) -> bytes: ...
 
     def logprobs(self, choice: int, entries: list[Logprob]) -> bytes:
-        """Only an API that lets a request ask for them gets any."""
+        """Only an API that lets a request ask for them gets any, or any `token_ids`."""
+        raise NotImplementedError
+
+    def token_ids(self, choice: int, ids: list[int]) -> bytes:
         raise NotImplementedError
 
     @abstractmethod

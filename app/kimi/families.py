@@ -38,6 +38,7 @@ _K3 = Family(
     format=formats.K3,
     write_prompt=k3.write_prompt,
     thinks="optionally",
+    states_answer_schema=True,
     image_patches=65_536,
     pending_tokens=3,
     efforts=("low", "high", "max"),

@@ -27,11 +27,16 @@ class Family:
     default_system: str = ""
     after_default_system: str = ""
     typescript_tools: bool = False
+    states_answer_schema: bool = False  # its own prompt format does
     image_patches: int = 0  # the most 14x14 patches an image keeps; 0 for a text-only model
     frame_patches: int = 0  # the same for a frame; 0 for a model that takes no video
     pending_tokens: int = 0  # the prompt's last tokens, which Moonshot does not count
     top_p: float = 0.95
     efforts: tuple[str, ...] = ()  # the thinking efforts that its prompt can state
+
+    def shows_answer_schema(self, strict_api: bool) -> bool:
+        """Under `strict_api` the prompt stays as Moonshot renders it."""
+        return self.states_answer_schema or not strict_api
 
     def is_thinking(self, asked: Thinking) -> bool:
         """Whether this turn has reasoning. The prompt, the grammar and the parser all follow it.

@@ -66,6 +66,8 @@ class Reply:
         if step.logprobs:
             rows = step.logprobs[: parser.tokens - before]
             data += self._writer.logprobs(choice, self._logprobs(rows))
+        if self._spec.options.token_ids:
+            data += self._writer.token_ids(choice, step.tokens[: parser.tokens - before])
         self._count(choice)
         if parser.done or step.finish:
             data += self._finish(step)
@@ -101,6 +103,8 @@ class Reply:
 
     def _write(self, choice: int, events: list[Event]) -> bytes:
         write = self._writer.event
+        if self._spec.options.hide_reasoning:
+            events = [event for event in events if event.kind is not Kind.REASONING]
         if len(events) == 1 and len(events[0].text) <= MAX_EVENT_CHARS:
             return write(choice, events[0])
         return b"".join(write(choice, part) for event in events for part in _split(event))
@@ -110,7 +114,7 @@ class Reply:
         stop = StopRules(spec.stop, ignore_eos=spec.ignore_eos, min_tokens=spec.min_tokens)
         if self._api.is_raw:
             return RawParser(format, vocabulary, stop, spec.options.skip_special_tokens)
-        native_ids = self._api.native_call_ids and State.CALL_ID in format.regular
+        native_ids = spec.options.native_call_ids and State.CALL_ID in format.regular
         return TurnParser(
             format,
             vocabulary,

@@ -5,7 +5,7 @@ An agent resends its whole history, so refusing one part of it would refuse ever
 
 from enum import StrEnum, auto
 
-from app.protocol.errors import ApiError
+from app.protocol.errors import ApiError, invalid
 
 
 class Adaptation(StrEnum):
@@ -36,6 +36,7 @@ class Adaptations:
     def __init__(self, strict: bool = False) -> None:
         self.strict = strict
         self.kinds: set[Adaptation] = set()
+        self.dropped_tools: list[tuple[str, str]] = []  # the field that declares each, and its type
 
     def record(self, kind: Adaptation) -> None:
         """Notes an adaptation that is made even under `strict_api`."""
@@ -46,3 +47,16 @@ class Adaptations:
         if self.strict:
             raise refusal
         self.kinds.add(kind)
+
+    def drop_tool(self, where: str, kind: str) -> None:
+        self.instead_of(no_such_tool(where, kind), Adaptation.HOSTED_TOOL_DROPPED)
+        self.dropped_tools.append((where, kind[:64]))
+
+    def include(self, other: "Adaptations") -> None:
+        self.kinds |= other.kinds
+        self.dropped_tools += other.dropped_tools
+
+
+def no_such_tool(where: str, kind: str) -> ApiError:
+    problem = "this server cannot search, browse or run code, and no such tool can run here"
+    return invalid(where, f"{kind[:64]!r} is a hosted tool, or an unknown one: {problem}")

@@ -114,7 +114,7 @@ class Thinking(Struct):
     keep: bool | None = None  # whether the reasoning of finished turns stays in the prompt
     effort: str | None = None
     budget: int | None = None
-    where: str = "thinking"
+    where: str = "thinking"  # empty if the API's default turned it off
     on_kimi_scale: bool = False  # the effort came in a field of Moonshot's API
 
 
@@ -183,6 +183,11 @@ class ReplyOptions(Struct):
     tools: dict[str, ClientTool] = {}  # those that are not plain functions, by the model's name
     include_usage: bool = False
     logprobs: bool = False
+    token_ids: bool = False
+    prompt_token_ids: bytes = b""  # 32-bit; the Renderer adds them if `token_ids` is set
+    hide_reasoning: bool = False
+    compaction: bool = False  # the answer is a summary that is to replace the history
+    native_call_ids: bool = False  # `functions.NAME:N`, on the K2 line
     skip_special_tokens: bool = True
     reasoning_summary: bool = False
     encrypted_reasoning: bool = False

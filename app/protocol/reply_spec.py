@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from app.protocol.conversation import ReplyOptions
+from app.protocol.conversation import ReplyOptions, Sampling
 from app.protocol.events import State
 
 
@@ -16,6 +16,7 @@ class ReplySpec(Struct):
     stream: bool
     n: int
     options: ReplyOptions
+    sampling: Sampling
     start: State
     tools: bytes  # JSON: each tool's parameters, by name
     max_calls: int | None  # None for any number

@@ -16,12 +16,12 @@ from app.api.body import parse_json, read_json
 from app.api.reading import Reading, ValueReader
 from app.api.registry import Api
 from app.config.limits import Limits
-from app.protocol.adaptations import Adaptation, Adaptations
+from app.protocol.adaptations import Adaptations
 from app.protocol.conversation import Json, Request
 from app.util.cache import Cache
 
 T = TypeVar("T")
-ReadCache = Cache[tuple[Hashable, ...], tuple[Any, set[Adaptation]]]
+ReadCache = Cache[tuple[Hashable, ...], tuple[Any, Adaptations]]
 _OBJECT_BYTES = 1_000  # of the objects that one item becomes, beside its text
 # Parses two levels deep, and only scans what lies below.
 _OUTLINE = Decoder(dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None])
@@ -71,8 +71,8 @@ class _CachedReading(Reading):
         known = self._cache.get(key)
         if known is None:
             adaptations = Adaptations(self.adaptations.strict)
-            known = read(parse_json(text), where, adaptations), adaptations.kinds
+            known = read(parse_json(text), where, adaptations), adaptations
             self._cache.put(key, known, 2 * len(text) + _OBJECT_BYTES)
-        if known[1]:
-            self.adaptations.kinds |= known[1]
+        if known[1].kinds:
+            self.adaptations.include(known[1])
         return known[0]

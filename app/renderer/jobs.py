@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from array import array
 from collections.abc import Callable
 from hashlib import blake2b
 from typing import Any, TypeVar
@@ -72,6 +73,7 @@ class JobBuilder:
         rules.check_request(request, self._settings.limits)
         if strict:
             rules.check_as_moonshot(request, self._family)
+        request.sampling = self._sampling(request)
         return request
 
     async def _messages(self, submission: Submission, request: Request) -> list[Message]:
@@ -88,7 +90,7 @@ class JobBuilder:
         constraints: TurnConstraints,
         grammar: GrammarSpec | None,
     ) -> Job:
-        salt, sampling = _salt(submission, request), self._sampling(request)
+        salt, sampling = _salt(submission, request), request.sampling
         context_length = submission.context_length or UNLIMITED
         prompt = self._prompts.build(request, messages, salt, context_length)
         limit = self._settings.limits.prompt_logprobs
@@ -158,6 +160,8 @@ class JobBuilder:
         conversation = request.conversation
         tools, messages = conversation.callable_tools(), conversation.messages
         may_call = tools and conversation.tool_choice != "none" and conversation.allowed_tools != []
+        if request.options.token_ids:
+            request.options.prompt_token_ids = array("i", self._model_ids(prompt)).tobytes()
         return ReplySpec(
             id=submission.context.id,
             api=submission.api,
@@ -166,6 +170,7 @@ class JobBuilder:
             stream=request.stream,
             n=request.n,
             options=request.options,
+            sampling=request.sampling,
             start=self._start(conversation),
             tools=encode({tool.name: tool.parameters for tool in tools}),
             max_calls=(None if conversation.parallel_calls else 1) if may_call else 0,

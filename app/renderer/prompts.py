@@ -13,6 +13,7 @@ from app.kimi.vocabulary import Vocabulary
 from app.protocol.adaptations import Adaptation, Adaptations
 from app.protocol.conversation import Message, Picture, Request, Thinking
 from app.protocol.errors import invalid, too_long
+from app.renderer.notices import with_notices
 from app.renderer.truncation import shortened
 from app.util.cache import Cache
 
@@ -92,6 +93,7 @@ class PromptBuilder:
 
         def render(messages: list[Message]) -> Prompt:
             out = self._writer(salt, context_length)
+            messages = with_notices(messages, request, family)
             family.write_prompt(out, replace(conversation, messages=messages), family, adaptations)
             uncounted = 0 if conversation.prefix else family.pending_tokens
             return Prompt(out.ids(), out.pictures, uncounted, out.skipped_tokens())
@@ -107,7 +109,7 @@ class PromptBuilder:
 
     def _nearest_thinking(self, asked: Thinking, adaptations: Adaptations) -> Thinking:
         family, effort = self._family, asked.effort
-        if (family.thinks, asked.enabled) in (("never", True), ("always", False)):
+        if asked.where and (family.thinks, asked.enabled) in (("never", True), ("always", False)):
             refusal = invalid(asked.where, f"this model ({family.name}) {family.thinks} thinks")
             adaptations.instead_of(refusal, Adaptation.THINKING_REPLACED)
         if effort and effort not in family.efforts and family.is_thinking(asked):

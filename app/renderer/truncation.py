@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from app.protocol.conversation import Message, Part, Picture
+from app.renderer.notices import HISTORY_CUT
 
 _CHARS_PER_TOKEN = 4
 _MESSAGE_CHARS = 20
@@ -29,11 +30,8 @@ def shortened(messages: list[Message], context_length: int) -> Iterator[list[Mes
         remaining, dropped = remaining - size, dropped + size
         may_fit = remaining <= _MAX_CHARS_PER_TOKEN * context_length
         if (dropped >= context_length and may_fit) or cut == cuts[-1]:
-            yield [
-                message
-                for index, message in enumerate(messages)
-                if not opening <= index < cut or message.tools or index == last_user
-            ]
+            kept = [messages[i] for i in range(opening, cut) if messages[i].tools or i == last_user]
+            yield [*messages[:opening], *kept, HISTORY_CUT, *messages[cut:]]
         if dropped >= context_length:
             dropped = 0
 

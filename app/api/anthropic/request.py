@@ -1,29 +1,26 @@
 """Reads Anthropic's Messages API into a `Request`."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict
 
 from app.api import body, content, tool_use, tools
-from app.api.body import BY_JSON_TYPE, WHOLE, Count, Natural, Objects, RequestModel, Text
-from app.api.fields import CommonFields
+from app.api.body import Blocks, Count, RequestModel
+from app.api.chat.messages import read_if_chat_only
+from app.api.fields import UNSUPPORTED_FIELDS, ConversationFields
 from app.api.reading import Reading
 from app.api.tool_use import AnthropicToolChoice
 from app.protocol.adaptations import Adaptation, Adaptations
 from app.protocol.conversation import (
-    AnswerFormat,
     Conversation,
     Json,
     Message,
     Request,
-    Sampling,
     Thinking,
     Tool,
 )
 from app.protocol.errors import invalid
-
-Blocks = Annotated[Text | Objects, BY_JSON_TYPE]
 
 
 class AnthropicMessage(TypedDict):
@@ -31,47 +28,28 @@ class AnthropicMessage(TypedDict):
     content: Blocks
 
 
-class AnthropicThinking(RequestModel):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: Natural | None = None
-
-
-class OutputFormat(RequestModel):
-    type: Literal["json_schema"]
-    definition: Json = Field(alias="schema")
-
-
-class OutputConfig(RequestModel):
-    effort: str | None = None
-    format: OutputFormat | None = None
-
-
 class ContextManagement(RequestModel):
     edits: list[Json] | None = None
 
 
-class MessagesRequest(CommonFields):
+class MessagesRequest(ConversationFields):
     messages: SkipValidation[list[AnthropicMessage]]
     system: Blocks | None = None
     tools: SkipValidation[list[Json] | None] = None
     tool_choice: AnthropicToolChoice | None = None
-    thinking: AnthropicThinking | None = None
     context_management: ContextManagement | None = None
-    output_config: OutputConfig | None = None
-    output_format: OutputFormat | None = None
     max_tokens: Count | None = None
     stop_sequences: list[str] | None = None
     temperature: float | None = Field(None, ge=0, le=1)
-    top_k: Annotated[int, Field(ge=0, lt=2**31), WHOLE] | None = None
 
 
 def read_request(document: Json, reading: Reading) -> Request:
-    hosted: dict[str, tuple[object, ...]] = {"mcp_servers": ([],), "container": ()}
-    reading.ignore_fields(document, hosted, Adaptation.HOSTED_TOOL_DROPPED)
-    source = body.validate(MessagesRequest, document)
-    sampling = Sampling(source.max_tokens, source.temperature, top_k=source.top_k)
-    request = source.request(_conversation(source, reading), sampling, reading)
-    request.stop = source.stop_sequences or []
+    reading.refuse_fields(document, UNSUPPORTED_FIELDS)
+    reading.ignore_fields(document, {"container": ()})
+    reading.drop_hosted_tools(document, {"mcp_servers": ([],), "web_search_options": ()})
+    source = reading.fields(MessagesRequest, document)
+    request = source.request(_conversation(source, reading), source.max_tokens, reading)
+    request.stop = source.stop_sequences or request.stop
     return request
 
 
@@ -87,15 +65,12 @@ def _conversation(source: MessagesRequest, reading: Reading) -> Conversation:
         raise invalid("messages", "holds nothing for the model to read")
     prefilled = messages[-1].role == "assistant" and not messages[-1].calls
     declared, can_load = reading.value(source.tools, "tools", _read_tools)
-    answer = (source.output_config and source.output_config.format) or source.output_format
     conversation = Conversation(
         messages,
         prefix=messages.pop() if prefilled else None,
         tools=declared,
         thinking=_thinking(source, adaptations),
     )
-    if answer:
-        conversation.answer_format = AnswerFormat(answer.definition, where="output_config.format")
     if source.tool_choice:
         source.tool_choice.apply(conversation)
     tool_use.place_tools(conversation, can_load, adaptations)
@@ -103,12 +78,17 @@ def _conversation(source: MessagesRequest, reading: Reading) -> Conversation:
 
 
 def _read_message(value: object, where: str, adaptations: Adaptations) -> list[Message]:
+    if (converted := read_if_chat_only(value, where, adaptations)) is not None:
+        return converted
     source = body.validate(AnthropicMessage, value, where)
     role, blocks, where = source["role"], source["content"], f"{where}.content"
     if role == "user":
-        return content.read_user_content(blocks, where, adaptations)
+        messages = content.read_user_content(blocks, where, adaptations)
+        return list(map(content.with_blocks_apart, messages))
     message = content.read_content(role, blocks, where, adaptations)
-    return [message] if role == "assistant" or message.parts or message.loads else []
+    if role == "assistant":
+        return [content.with_tagged_reasoning(message, adaptations)]
+    return [content.with_blocks_apart(message)] if message.parts or message.loads else []
 
 
 def _read_tools(value: object, where: str, adaptations: Adaptations) -> tuple[list[Tool], bool]:
@@ -120,16 +100,15 @@ def _read_tools(value: object, where: str, adaptations: Adaptations) -> tuple[li
 
 
 def _thinking(source: MessagesRequest, adaptations: Adaptations) -> Thinking:
-    thinking = Thinking(effort=source.output_config.effort if source.output_config else None)
-    if source.thinking:
-        thinking.budget = source.thinking.budget_tokens
-        thinking.enabled = {"enabled": True, "disabled": False}.get(source.thinking.type)
+    thinking = source.asked_thinking(adaptations)
+    thinking.effort = (source.output_config and source.output_config.effort) or thinking.effort
     for edit in (source.context_management and source.context_management.edits) or ():
         if not str(edit.get("type")).startswith("clear_thinking"):
             adaptations.record(Adaptation.FIELD_IGNORED)
         elif thinking.enabled is not False:
             thinking.keep = _keeps_earlier_turns(edit.get("keep"))
-    return thinking
+    is_asked = source.thinking or thinking != Thinking()
+    return thinking if is_asked else Thinking(enabled=False, where="")  # this API's default
 
 
 def _keeps_earlier_turns(keep: object) -> bool:

@@ -86,6 +86,19 @@ def read_message(value: object, where: str, adaptations: Adaptations) -> Entry:
     return Entry([*results, message], partial=bool(source.get("partial")))
 
 
+def read_if_chat_only(value: object, where: str, adaptations: Adaptations) -> list[Message] | None:
+    """For the other APIs: a message that only chat has, whose calls or result would be lost."""
+    if not isinstance(value, dict):
+        return None
+    if not (
+        value.get("tool_calls") or value.get("reasoning_content") or value.get("role") == "tool"
+    ):
+        return None
+    refusal = invalid(where, "this message has the shape of /v1/chat/completions")
+    adaptations.instead_of(refusal, Adaptation.SHAPE_CONVERTED)
+    return read_message(value, where, adaptations).messages
+
+
 def _with_own_fields(
     message: Message, source: ChatMessage, where: str, adaptations: Adaptations
 ) -> Message:
@@ -108,7 +121,8 @@ def _with_own_fields(
     ]
     # Gateways send the same reasoning and calls both as fields and as parts.
     reasoning = source.get("reasoning_content") or source.get("reasoning") or message.reasoning
-    return replace(message, reasoning=reasoning, calls=calls or message.calls)
+    message = replace(message, reasoning=reasoning, calls=calls or message.calls)
+    return content.with_tagged_reasoning(message, adaptations)
 
 
 def _note_foreign_parts(parts: list[Json], where: str, adaptations: Adaptations) -> None:
@@ -141,7 +155,9 @@ def _tool(declaration: Json, where: str, adaptations: Adaptations) -> list[Tool]
     kind = declaration.get("type")
     if not adaptations.strict:
         if kind == "builtin_function":  # these run on Moonshot's side
-            tools.drop_hosted_tool(kind, where, adaptations)
+            function = declaration.get("function")
+            name = function.get("name") if isinstance(function, dict) else None
+            adaptations.drop_tool(where, str(name or kind))
             return []
         if kind == "custom" and "custom" in declaration:
             return [tools.custom_tool(declaration["custom"], f"{where}.custom", adaptations)]
@@ -152,4 +168,4 @@ def _tool(declaration: Json, where: str, adaptations: Adaptations) -> list[Tool]
                 adaptations.record(Adaptation.SHAPE_CONVERTED)
             return converted
     body.validate(ChatTool, declaration, where)
-    return [Tool(declaration, where)]
+    return [tools.with_standard_schema(Tool(declaration, where), adaptations)]

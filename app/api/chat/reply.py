@@ -10,6 +10,8 @@ from app.protocol.reply_spec import ReplySpec
 
 
 class ChatWriter(ChoicesWriter):
+    _no_text = {"delta": {}}
+
     def __init__(self, spec: ReplySpec, usage: Usage) -> None:
         object_type = "chat.completion.chunk" if spec.stream else "chat.completion"
         super().__init__(spec, usage, "chatcmpl", object_type)
@@ -50,7 +52,8 @@ class ChatWriter(ChoicesWriter):
             return b""
         groups = (rows[i : i + LOGPROBS_PER_CHUNK] for i in range(0, len(rows), LOGPROBS_PER_CHUNK))
         return b"".join(
-            self._chunk(choice, {"delta": {}, "logprobs": {"content": g}}) for g in groups
+            self._chunk(choice, {"delta": {}, "logprobs": {"content": g, "refusal": None}})
+            for g in groups
         )
 
     def finish(self, choice: int, finish: Finish) -> bytes:
@@ -86,13 +89,13 @@ class ChatWriter(ChoicesWriter):
         blocks = self._blocks[choice]
         text = {kind: "".join(b.text for b in blocks if b.kind is kind) for kind in Kind}
         calls = [self._call(b.call_id, b.name, b.text) for b in blocks if b.kind is Kind.CALL]
-        message: Json = {"role": "assistant", "content": text[Kind.TEXT]}
+        message: Json = {"role": "assistant", "content": text[Kind.TEXT], "refusal": None}
         if text[Kind.REASONING]:
             message["reasoning_content"] = text[Kind.REASONING]
         if calls:
             message["tool_calls"] = calls
-        logprobs = {"content": self._logprobs[choice]} if self.spec.options.logprobs else None
-        return {"message": message, "logprobs": logprobs}
+        logprobs = {"content": self._logprobs[choice], "refusal": None}
+        return {"message": message, "logprobs": logprobs if self.spec.options.logprobs else None}
 
 
 def _logprob(entry: Logprob) -> Json:

@@ -9,6 +9,8 @@ from app.protocol.reply_spec import ReplySpec
 
 
 class CompletionsWriter(ChoicesWriter):
+    _no_text = {"text": "", "logprobs": None}
+
     def __init__(self, spec: ReplySpec, usage: Usage) -> None:
         super().__init__(spec, usage, "cmpl", "text_completion")
         self._texts: list[list[str]] = [[] for _ in range(spec.n)]

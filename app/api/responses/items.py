@@ -3,10 +3,12 @@
 from msgspec.structs import replace
 
 from app.api import body, content, tools
+from app.api.chat.messages import read_if_chat_only
 from app.api.responses.reasoning import unpack_reasoning
 from app.protocol.adaptations import Adaptation, Adaptations
 from app.protocol.conversation import Json, Message, Tool, ToolCall, ToolKind
 from app.protocol.errors import ApiError, invalid
+from app.protocol.notes import omission_note
 
 # For each kind of tool, the type of a call's item and the field that holds its arguments.
 CALL_ITEMS = {
@@ -23,12 +25,26 @@ REQUIRED_FIELDS: dict[ToolKind, Json] = {
     ToolKind.SHELL: {"commands": []},
     ToolKind.APPLY_PATCH: {"type": "update_file", "path": "", "diff": ""},
 }
+COMPACTION_TRIGGER = Message(
+    "user",
+    [
+        "Do not go on with the task. Write a summary that will replace this conversation, from "
+        "which you can continue: the user's goals and constraints, what was done and found, the "
+        "exact names, paths and figures that matter, and what is left to do."
+    ],
+)
 _CALL_KINDS = {item_type: kind for kind, (item_type, _) in CALL_ITEMS.items()}
 
 
 def read_item(value: object, where: str, adaptations: Adaptations) -> list[Message]:
-    """One message, or none for an item that is skipped."""
-    item = body.validate(Json, value, where)
+    if (converted := read_if_chat_only(value, where, adaptations)) is not None:
+        return converted
+    return list(
+        map(content.with_blocks_apart, _item(body.validate(Json, value, where), where, adaptations))
+    )
+
+
+def _item(item: Json, where: str, adaptations: Adaptations) -> list[Message]:
     is_reference = "id" in item and "role" not in item
     kind = str(item.get("type") or ("item_reference" if is_reference else "message"))
     if kind == "message":
@@ -46,9 +62,16 @@ def read_item(value: object, where: str, adaptations: Adaptations) -> list[Messa
     if kind == "additional_tools":
         added = tools.read_tools(item.get("tools"), f"{where}.tools", adaptations)
         return [Message("system", loads=list(added))] if added else []
+    if kind == "compaction" and (summary := unpack_reasoning(item.get("encrypted_content"))):
+        return [Message("user", [f"A summary of the conversation so far:\n{summary}"])]
+    if kind == "compaction_trigger":
+        return [COMPACTION_TRIGGER]
     # A reference to stored state, a hosted tool's call, or a type that is newer than this server.
     adaptations.instead_of(body.unsupported_type(item, where), Adaptation.ITEM_SKIPPED)
-    return []
+    reason = "this server cannot read it, or does not hold it"
+    note = omission_note(f"An item of type {kind[:64]}", reason)
+    refusal = where, f"an item of the type {kind[:64]!r} cannot be served: {reason}"
+    return [Message("system", [note], refusals=[] if kind.endswith("_output") else [refusal])]
 
 
 def add_message(messages: list[Message], message: Message) -> None:
@@ -69,7 +92,8 @@ def _message(item: Json, where: str, adaptations: Adaptations) -> list[Message]:
         return content.read_system_prompt(given, f"{where}.content", adaptations)
     if role != "assistant":
         raise invalid(f"{where}.role", "must be user, assistant, system or developer")
-    return [content.read_content("assistant", given or "", f"{where}.content", adaptations)]
+    message = content.read_content("assistant", given or "", f"{where}.content", adaptations)
+    return [content.with_tagged_reasoning(message, adaptations)]
 
 
 def _reasoning(item: Json, where: str, adaptations: Adaptations) -> str:

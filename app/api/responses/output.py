@@ -108,6 +108,15 @@ class ReasoningItem(OutputItem):
         return item
 
 
+class CompactionItem(OutputItem):
+    """The model's summary, in the form that the client sends back in place of the history."""
+
+    id_prefix = "cmp"
+
+    def fields(self) -> Json:
+        return {"type": "compaction", "encrypted_content": pack_reasoning(self.text)}
+
+
 class FunctionCallItem(OutputItem):
     id_prefix = "fc"
     _kind = ToolKind.FUNCTION

@@ -1,5 +1,7 @@
 """Serializes events as an OpenAI response, streamed or whole."""
 
+import time
+
 from msgspec import Raw
 from msgspec.json import decode, encode
 
@@ -49,7 +51,7 @@ class ResponsesWriter(ReplyWriter):
         if event.kind is Kind.REASONING:
             return output.ReasoningItem(options.reasoning_summary, options.encrypted_reasoning)
         if event.kind is Kind.TEXT:
-            return output.TextItem()
+            return output.CompactionItem() if options.compaction else output.TextItem()
         tool = options.tools.get(event.text) or ClientTool(ToolKind.FUNCTION, "", event.text)
         if tool.kind is ToolKind.FUNCTION:
             return output.FunctionCallItem(event.call_id, tool.name, tool.namespace)
@@ -113,6 +115,7 @@ class ResponsesWriter(ReplyWriter):
             "output_tokens_details": {"reasoning_tokens": usage.reasoning},
             "total_tokens": usage.prompt + usage.completion,
         }
+        sampling = self.spec.sampling
         incomplete = {"reason": "max_output_tokens"} if status == "incomplete" else None
         return {
             "id": f"resp_{self.spec.id}",
@@ -125,8 +128,17 @@ class ResponsesWriter(ReplyWriter):
             "output": [
                 self._item(i, status if i == last else "completed") for i in range(last + 1)
             ],
-            "usage": None if status == "in_progress" else counts,
+            "usage": counts,  # so far. OpenAI's schema has no null for it
+            "completed_at": int(time.time()) if status == "completed" else None,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "presence_penalty": sampling.presence_penalty or 0,
+            "frequency_penalty": sampling.frequency_penalty or 0,
+            "top_logprobs": 0,
+            "service_tier": "default",
             "store": False,
+            "background": False,
+            "previous_response_id": None,
             **self._echo,
         }
 

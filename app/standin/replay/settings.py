@@ -5,12 +5,13 @@ from hashlib import blake2b
 from typing import Any
 from zlib import crc32
 
+from msgspec.structs import replace
 from pydantic import Field, field_validator
 
 from app.api.body import RequestModel, TokenId, validate
 from app.config.model import HubRepository
 from app.kimi.vocabulary import is_hub_name, load_vocabulary
-from app.protocol.conversation import Request
+from app.protocol.conversation import AnswerFormat, Request
 from app.protocol.errors import invalid
 from app.protocol.messages import Generation
 from app.sizing.step_time import DRAFT_ACCEPTANCE, GPU_SPEEDS
@@ -71,6 +72,8 @@ class ReplaySettings(StandInSettings):
         given = None if field is None else validate(_ReplayField, field, "replay").token_ids
         if max(given or (), default=0) >= len(vocabulary.pieces):
             raise invalid("replay.token_ids", "a token id is outside the vocabulary")
+        if constraints.answer and not family.shows_answer_schema(request.adaptations.strict):
+            constraints = replace(constraints, answer=AnswerFormat())  # the model could not read it
         for choice in generation.choices:
             if given is None:
                 seed = crc32(generation.prompt, (choice.seed or choice.index) % 2**32)

@@ -56,7 +56,7 @@ def test_an_unreadable_part_becomes_a_note_in_its_place(api, family, part):
     before, after = ({"type": "text", "text": text} for text in ("before", "after"))
     request = request_in(api, *HELLO, *exchange(api, "a", [before, part, after]), user("Go on."))
     text, adaptations = served(pipeline(family), request, api)
-    assert re.search(r"before\[.* was left out: .*\]\nafter", text)
+    assert re.search(r"before\n?\[.* was left out: .*\]\nafter", text)
     assert "part_replaced" in adaptations
     assert re.match(
         r"(messages|input)\[\d\]", refusal(pipeline(family, strict_api=True), request, api)
@@ -146,7 +146,9 @@ def test_an_effort_that_k3_lacks_gets_the_nearest(api, asked, given):
 def test_a_hosted_tool_is_left_out_but_cannot_be_forced(api, hosted, choice):
     kimi, plain = pipeline("k2.6"), request_in(api, *HELLO)
     request = plain | {"tools": [*plain["tools"], hosted]}
-    assert served(kimi, request, api) == (kimi.text(plain, api), ["hosted_tool_dropped"])
+    text, adaptations = served(kimi, request, api)
+    assert text.startswith(kimi.text(plain, api).rpartition("<|im_assistant|>")[0])
+    assert adaptations == ["hosted_tool_dropped"]
     assert "run here" in refusal(kimi, request | {"tool_choice": choice}, api)
     required = {"type": "any"} if api == "messages" else "required"
     assert "run here" in refusal(kimi, plain | {"tools": [hosted], "tool_choice": required}, api)
@@ -174,6 +176,7 @@ def test_anthropics_shapes_in_chat_give_the_prompt_of_chats_own(family):
     own, foreign = (
         request_in(api, *HELLO, *exchange(api, "a", "Rain")) for api in ("chat", "messages")
     )
+    del foreign["thinking"]
     foreign["tool_choice"] = {"type": "auto"}
     assert served(pipeline(family), foreign) == (pipeline(family).text(own), ["shape_converted"])
 

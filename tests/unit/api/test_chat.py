@@ -38,7 +38,7 @@ def json_schema(**fields):
         ({"stop": ["x"] * 33}, "stop"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logit_bias": {"999999": 1}}, "logit_bias"),
-        ({"guided_json": {}}, "guided_json"),
+        ({"guided_regex": "a"}, "guided_regex"),
         ({"ignore_eos": True, "tool_choice": "required"}, "ignore_eos"),
         ({"min_tokens": 9, "max_tokens": 8}, "min_tokens"),
         ({"max_tokens": 20.5}, "max_tokens"),
@@ -49,17 +49,14 @@ def json_schema(**fields):
         ({"tools": [{"function": {"name": "f"}}]}, "tools[0].type"),
         ({"tools": [{"type": "function"}]}, "tools[0].function"),
         ({"tools": [tool("")]}, "tools[0].function.name"),
-        ({"tools": [WEATHER, WEATHER]}, "tools[1]"),
-        ({"tools": [WEATHER] * 1_025}, "tools"),
+        ({"tools": [tool(f"f{n}") for n in range(1_025)]}, "tools"),
         ({"tools": [tool("f", description="x" * 600_000)]}, "tools[0]"),
         ({"messages": HELLO * 20_001}, "messages"),
         (declared("user"), "messages[1].tools"),
         (declared(content="x"), "messages[1].tools"),
         (declared(tools={}), "messages[1].tools"),
-        (declared(tools=[WEATHER]), "messages[1].tools[0]"),
         ({"response_format": {"type": "xml"}}, "response_format.type"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
-        (json_schema(schema={}), "response_format.json_schema.name"),
         (json_schema(name="n", schema=[]), "response_format.json_schema.schema"),
         (json_schema(name="n", schema={}, strict="true"), "response_format.json_schema.strict"),
     ],
@@ -116,7 +113,10 @@ def test_dynamic_tools_can_be_required():
         {"chat_template_kwargs": {"other": 1}},
         {"thinking": {"effort": "medium"}},
         {"reasoning_effort": "ultra"},
-        {"tools": [{"type": "builtin_function", "function": {"name": "$web"}}]},
+        {"tools": [WEATHER, {"type": "builtin_function", "function": {"name": "$web"}}]},
+        {"tools": [WEATHER, WEATHER]},
+        {"max_tokens": -1},
+        json_schema(schema={}),
         {"tools": [{"name": "f", "input_schema": {}}]},
         {"tool_choice": {"type": "auto"}},
         {"messages": [{"role": "tool", "tool_call_id": "gone", "content": "x"}]},
@@ -151,7 +151,7 @@ def test_the_shape_of_a_stream():
     choices = [chunk["choices"][0] for chunk in sse_events(raw)]
     assert choices[0]["delta"] == {"role": "assistant", "content": ""}
     first, *later = (c["delta"]["tool_calls"][0] for c in choices if "tool_calls" in c["delta"])
-    assert first == {"index": 0} | call("functions.get_weather:0", arguments="")
+    assert first == {"index": 0} | call(first["id"], arguments="")
     assert all(
         f.keys() == {"index", "function"} and f["function"].keys() == {"arguments"} for f in later
     )

@@ -46,7 +46,7 @@ def test_the_defaults_are_openais():
         ({}, "prompt: Field required"),
         ({"prompt": ""}, "not empty"),
         ({"prompt": [[]]}, "not empty"),
-        ({"prompt": ["a", "b"]}, "one prompt"),
+        ({"prompt": ["a", "b"]}, "list of prompts"),
         ({"prompt": [1, "a"]}, r"prompt\[1\]"),
         ({"prompt": [200_000]}, "outside the vocabulary"),
         ({"prompt": "x", "suffix": "y"}, "suffix"),

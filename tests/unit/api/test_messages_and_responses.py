@@ -178,6 +178,7 @@ def test_one_conversation_gives_one_prompt_through_all_three(family):
             "system": [{"type": "text", "text": "Be brief."}],
             "messages": messages,
             "tools": anthropic_tools([WEATHER]),
+            "thinking": {"type": "adaptive"},
         },
         "responses": {
             "instructions": "Be brief.",

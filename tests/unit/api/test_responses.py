@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from random import Random
 
 import openai
@@ -176,10 +177,13 @@ def test_unasked_forms_of_reasoning_are_not_sent():
         ({"type": "reasoning", "encrypted_content": "kimi1.é"}, "reasoning_unreadable"),
     ],
 )
-def test_an_item_that_cannot_be_resolved_changes_nothing(item, adaptation):
+def test_an_item_that_cannot_be_resolved_leaves_at_most_a_note(item, adaptation):
     kimi, rest = pipeline("k3"), exchange("responses", "a", "Rain")
     job = kimi.job({"input": [*HELLO, item, *rest]}, "responses")
-    assert job.generation.prompt == kimi.prompt({"input": [*HELLO, *rest]}, "responses").ids
+    text = kimi.text({"input": [*HELLO, item, *rest]}, "responses")
+    note = r'<\|open\|>message role="system"<\|sep\|>\[An item .*\n.*?<\|end_of_msg\|>'
+    plain = kimi.text({"input": [*HELLO, *rest]}, "responses")
+    assert re.subn(note, "", text) == (plain, adaptation == "item_skipped")
     assert job.adaptations == [adaptation]
 
 

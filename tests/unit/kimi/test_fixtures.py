@@ -22,8 +22,10 @@ PROMPTS = [
 
 @pytest.mark.parametrize(("family", "fixture"), PROMPTS)
 def test_prompt_matches_id_for_id(family, fixture):
-    assert pipeline(family).text(fixture["request"]) == fixture["text"]
-    assert pipeline(family).prompt(fixture["request"]).token_ids == fixture["token_ids"]
+    """Outside `strict_api`, the K2 line is also shown the answer's schema."""
+    kimi = pipeline(family, strict_api="response_format" in fixture["request"])
+    assert kimi.text(fixture["request"]) == fixture["text"]
+    assert kimi.prompt(fixture["request"]).token_ids == fixture["token_ids"]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])

@@ -80,7 +80,7 @@ def assert_other_apis_agree(kimi, tools, ids):
     message = choice["message"]
     expected = (message.get("reasoning_content", ""), message["content"], calls_of(choice))
 
-    request = {"messages": HELLO, "tools": anthropic_tools(tools)}
+    request = {"messages": HELLO, "tools": anthropic_tools(tools), "thinking": {"type": "adaptive"}}
     assert fold_messages(kimi.chunks(request, ids, 3, "messages")) == expected
     request = {"input": HELLO, "tools": responses_tools(tools)}
     assert fold_responses(kimi.chunks(request, ids, 3, "responses")) == expected
@@ -242,15 +242,16 @@ def test_ids_are_new_and_indexes_count_from_zero(family):
     assert len({*taken, *(c["id"] for c in calls)}) == 4
 
 
-def test_the_models_own_id_is_returned():
-    choice = k2_choice(*OPEN, "functions.get_weather:41", ARGUMENTS, "{}", END)
+def test_under_strict_api_the_models_own_id_is_returned():
+    kimi = pipeline("k2.5", strict_api=True)
+    choice = kimi.choice(PLAIN, kimi.ids(*OPEN, "functions.get_weather:41", ARGUMENTS, "{}", END))
     assert choice["message"]["tool_calls"][0]["id"] == "functions.get_weather:41"
 
 
 @pytest.mark.parametrize("fields", [{"tool_choice": "none"}, {"tools": []}])
 def test_a_forbidden_call_comes_out_as_text(fields):
     choice = k2_choice(*OPEN, "functions.f:0", ARGUMENTS, "{}", END, **fields)
-    assert choice["message"] == {"role": "assistant", "content": "functions.f:0{}"}
+    assert (choice["message"]["content"], calls_of(choice)) == ("functions.f:0{}", [])
     assert choice["finish_reason"] == "stop"
 
 
