@@ -12,6 +12,7 @@ from app.renderer.media.content import Content, Unreadable, Vision, past_limit
 from app.renderer.media.images import picture_of
 
 _PAGE_PIXELS = 1_288  # the longer side. A letter page then takes 1,656 tokens
+_EVERYWHERE = (-1e9, -1e9, 1e9, 1e9)  # a long line may run past the page's edge
 _RULE_POINTS = 3  # a thinner drawing is an underline or a rule
 _UNSEEN_ANNOTATIONS = (raw.FPDF_ANNOT_LINK, raw.FPDF_ANNOT_POPUP)
 
@@ -34,7 +35,11 @@ def read_pdf(data: bytes, vision: Vision) -> Content:
         try:
             page = document[number - 1]
             annotations = _annotations(document, page)
-            text = page.get_textpage().get_text_bounded(errors="replace").replace("\r\n", "\n")
+            text = (
+                page.get_textpage()
+                .get_text_bounded(*_EVERYWHERE, errors="replace")
+                .replace("\r\n", "\n")
+            )
             is_visual = annotations is not None or not text.strip() or _has_figure(page)
             text = "\n".join([text, *(annotations or ())]).strip()
             content.parts.append(text[:room] + "\n")

@@ -47,6 +47,10 @@ def test_a_page_with_more_than_text_is_also_shown(data, pictures):
     assert len(pipeline("k2.6").prompt(attached(data)).pictures) == pictures
 
 
+def test_text_past_the_pages_edge_is_kept():
+    assert "word " * 99 + "end" in pipeline("k2").text(attached(pdf("word " * 99 + "end")))
+
+
 def test_a_scan_is_shown_as_it_looks():
     image = decode_image(pipeline("k3").prompt(attached(SCAN)).pictures[0].data)
     assert image.height == 1_288 and image.getpixel((99, 99)) == pytest.approx((0, 0, 255), abs=4)
