@@ -205,7 +205,7 @@ FAULTS = [
     ("responses-api", altering_replies(rb'"delta":"', b'"delta":"x'), "do not add up"),
     ("responses-api", altering_replies(rb'"usage"', b'"other"'), "malformed"),
     ("chat-tools", calling("open_ticket", code="web-1"), "breaks its schema"),
-    ("chat-tools", altering_replies(rb"functions\.\w+:\d+", b"same"), "two calls have the id"),
+    ("chat-tools", altering_replies(rb"call_[0-9a-f]{24}", b"same"), "two calls have the id"),
     ("messages-tools", calling("edit_file", edits=[{"kind": "delete"}] * 2), "breaks its schema"),
     ("responses-tools", calling("save_plan", plan={"title": "a", "steps": [1]}), "its schema"),
     ("responses-tools", overriding(tool=lambda *_: None), "expected one call"),
