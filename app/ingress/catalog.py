@@ -50,7 +50,8 @@ class Catalog:
             "max_input_tokens": context_length,
             "supports_image_in": bool(family.image_patches)
             and not settings.engine.get("language_model_only"),
-            "supports_video_in": False,
+            "supports_video_in": bool(family.frame_patches)
+            and not settings.engine.get("language_model_only"),
             "supports_reasoning": family.thinks != "never",
         }
 

@@ -3,9 +3,11 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
+from app.api.completions.batch import prompts_in, single_requests
 from app.config.settings import Settings
 from app.ingress.access.capacity import Capacity
 from app.ingress.access.quotas import Quotas
+from app.ingress.prompt_list import PromptList
 from app.ingress.stages import Stages
 from app.ingress.telemetry.metrics import IngressMetrics
 from app.ingress.telemetry.record import RequestRecord
@@ -25,6 +27,12 @@ class Pipeline:
 
     async def complete(self, request: RequestRecord) -> None:
         async with self._admit(request) as submission:
+            if request.api == "completions" and (prompts := prompts_in(submission.body)):
+                several = PromptList(self._stages, request, self._settings.limits.n)
+                await several.render(submission, single_requests(submission.body, prompts))
+                request.end_step("render")
+                await several.reply()
+                return
             job = await self._render(request, submission)
             if job.reply.stream:
                 await request.exchange.stream(self._generate(request, job, request.exchange.write))

@@ -30,10 +30,6 @@ class Document(Struct, frozen=True):
     title: str
     where: str
 
-    @property
-    def data(self) -> str:
-        return self.url
-
 
 class Picture(Struct, eq=False):
     """What the vision encoder gets: an image, a page, or a few frames of a video."""

@@ -83,10 +83,8 @@ def _passing_text(messages: list[Message]) -> list[str]:
     pieces = []
     for message in messages:
         for part in message.parts:
-            if isinstance(part, Image):
+            if isinstance(part, Image | Document):
                 pieces.append(part.url)
-            elif isinstance(part, Document):
-                pieces.append(part.data)
             elif message.role == "tool" and isinstance(part, str):
                 pieces.append(_without_reminders(part))
     return pieces

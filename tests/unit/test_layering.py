@@ -12,11 +12,11 @@ BASE = PURE | {"util"}
 STAGES = {"ingress", "renderer", "parser", "engine"}
 UNDER_STAGES = BASE | {"transport", "cluster", "admission", "doctor", "scaling"}
 MAY_IMPORT = {
-    "protocol": {"kimi"},
+    "protocol": set(),
     "util": {"protocol"},
     "schema": {"protocol"},
     "config": {"protocol", "kimi", "util"},
-    "kimi": {"protocol", "schema", "config", "util"},
+    "kimi": {"protocol", "schema", "util"},
     "api": BASE,
     "sizing": BASE | {"admission"},
     "transport": BASE,
