@@ -87,7 +87,8 @@ _ANY_VERSION = re.compile(r"kimi.k\d")
 
 
 def family_named(name: str) -> Family:
-    load_plugins()
+    if name not in FAMILIES:  # finding plugins would take longer than a child process's own work
+        load_plugins()
     return FAMILIES[name]
 
 

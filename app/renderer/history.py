@@ -21,7 +21,7 @@ from app.protocol.conversation import Json, Request
 from app.util.cache import Cache
 
 T = TypeVar("T")
-ReadCache = Cache[tuple[Hashable, ...], tuple[Any, Adaptations]]
+ReadCache = Cache[tuple[Hashable, ...], tuple[Any, Adaptations | None]]
 _OBJECT_BYTES = 1_000  # of the objects that one item becomes, beside its text
 # Parses two levels deep, and only scans what lies below.
 _OUTLINE = Decoder(dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None])
@@ -61,18 +61,21 @@ def _split(body: bytes, history_field: str) -> Json:
 class _CachedReading(Reading):
     def __init__(self, limits: Limits, strict: bool, cache: ReadCache, salt: str) -> None:
         super().__init__(limits, strict)
-        self._cache, self._salt = cache, salt
+        self._cache, self._scope = cache, f"{strict:d}{salt}"
 
     def value(self, source: object, where: str, read: ValueReader[T]) -> T:
         if not isinstance(source, Raw):
             return super().value(source, where, read)
         text = bytes(source)
-        key = (self._salt, self.adaptations.strict, read, where, text)  # parts keep their `where`
+        key = (self._scope, read, where, text)  # parts keep their `where`
         known = self._cache.get(key)
         if known is None:
             adaptations = Adaptations(self.adaptations.strict)
-            known = read(parse_json(text), where, adaptations), adaptations
+            known = (
+                read(parse_json(text), where, adaptations),
+                adaptations if adaptations.kinds else None,
+            )
             self._cache.put(key, known, 2 * len(text) + _OBJECT_BYTES)
-        if known[1].kinds:
+        if known[1]:
             self.adaptations.include(known[1])
         return known[0]

@@ -28,6 +28,7 @@ FRESH_URL_S = 60  # a URL that is sent anew after this long may hold something e
 FAILURE_LIFE_S = 600
 VIDEO_TIME_FACTOR = 10  # times `limits.document_seconds`
 MAX_REQUEST_BYTES = 256 << 20  # of pictures, as they go to the Engine
+_ATTACHED = (Image, Document)
 _VLLM_PICTURES = 999  # the default of `limit_mm_per_prompt`
 
 
@@ -84,7 +85,7 @@ class Attachments:
         replacements = iter([_parts(each, adaptations) for each in found])
 
         def resolved(part: Part) -> list[Part]:
-            return next(replacements) if isinstance(part, Image | Document) else [part]
+            return next(replacements) if isinstance(part, _ATTACHED) else [part]
 
         return [
             replace(message, parts=[new for part in message.parts for new in resolved(part)])
@@ -170,7 +171,7 @@ def _find(conversation: Conversation) -> list[_Attachment]:
         (index, part)
         for index, message in enumerate(messages)
         for part in message.parts
-        if not isinstance(part, str | Picture)
+        if isinstance(part, _ATTACHED)
     ]
     if not found:
         return []
