@@ -140,7 +140,7 @@ class _ContentReader:
             reasoning=reasoning,
             calls=self._calls,
             loads=self._loads,
-            refusals=self._refusals,
+            refusals=self._refusals if self._role == "user" else [],
         )
 
     def read(self, content: object, where: str) -> None:

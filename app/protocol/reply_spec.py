@@ -20,7 +20,7 @@ class ReplySpec(Struct):
     start: State
     tools: bytes  # JSON: each tool's parameters, by name
     max_calls: int | None  # None for any number
-    history_ids: list[str]
+    history_ids: list[str]  # to avoid, if the model's own call ids are returned
     stop: list[str]
     uncounted_tokens: int  # the prompt's tokens that usage leaves out
     ignore_eos: bool = False

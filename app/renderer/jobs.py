@@ -174,10 +174,7 @@ class JobBuilder:
             start=self._start(conversation),
             tools=encode({tool.name: tool.parameters for tool in tools}),
             max_calls=(None if conversation.parallel_calls else 1) if may_call else 0,
-            history_ids=list(
-                {call.id for message in messages for call in message.calls}
-                | {message.call_id for message in messages if message.call_id}
-            ),
+            history_ids=_call_ids(messages) if request.options.native_call_ids else [],
             stop=request.stop,
             uncounted_tokens=prompt.uncounted_tokens,
             ignore_eos=request.sampling.ignore_eos,
@@ -235,6 +232,11 @@ class JobBuilder:
 
 async def _call(on_thread: bool, function: Callable[..., T], *args: Any) -> T:
     return await asyncio.to_thread(function, *args) if on_thread else function(*args)
+
+
+def _call_ids(messages: list[Message]) -> list[str]:
+    calls = {call.id for message in messages for call in message.calls}
+    return list(calls | {message.call_id for message in messages if message.call_id})
 
 
 def _salt(submission: Submission, request: Request) -> str:

@@ -71,7 +71,8 @@ def _item(item: Json, where: str, adaptations: Adaptations) -> list[Message]:
     reason = "this server cannot read it, or does not hold it"
     note = omission_note(f"An item of type {kind[:64]}", reason)
     refusal = where, f"an item of the type {kind[:64]!r} cannot be served: {reason}"
-    return [Message("system", [note], refusals=[] if kind.endswith("_output") else [refusal])]
+    # A reference at the end stands for the newest input. Agents add the other types themselves.
+    return [Message("system", [note], refusals=[refusal] if kind == "item_reference" else [])]
 
 
 def add_message(messages: list[Message], message: Message) -> None:

@@ -177,7 +177,10 @@ def _find(conversation: Conversation) -> list[_Attachment]:
         return []
     last_reply = max((i for i, m in enumerate(messages) if m.role == "assistant"), default=-1)
     newest = conversation.newest_input()
-    return [_Attachment(part, index > last_reply, index >= newest) for index, part in found]
+    return [
+        _Attachment(part, index > last_reply, index == newest and messages[index].role == "user")
+        for index, part in found
+    ]
 
 
 def _drop_oldest(found: list[_Attachment], counts: list[int], limit: int, problem: str) -> None:

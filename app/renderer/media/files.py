@@ -15,6 +15,15 @@ _SCHEME = re.compile(r"(?!data:)[a-z][\w+.-]{0,15}:", re.IGNORECASE)
 
 
 def read_attachment(part: Image | Document, vision: Vision, hosts: list[str]) -> Content:
+    try:
+        return _fetch_and_read(part, vision, hosts)
+    except (Unreadable, MemoryError):
+        raise
+    except Exception as error:  # a decoder's surprise would otherwise fail every later turn too
+        raise Unreadable(f"it could not be decoded ({type(error).__name__})") from None
+
+
+def _fetch_and_read(part: Image | Document, vision: Vision, hosts: list[str]) -> Content:
     limit = "document_bytes" if isinstance(part, Document) else "image_bytes"
     limit = "video_bytes" if isinstance(part, Image) and part.is_video else limit
     most = getattr(vision.limits, limit)

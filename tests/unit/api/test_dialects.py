@@ -205,3 +205,10 @@ def test_a_whole_reply_fits_openais_type(api, model):
     kimi = pipeline("k2.6")
     ids = kimi.turn_ids("get_weather", '{"city": "Oslo"}')
     model.model_validate_json(kimi.raw_reply(request_in(api, *HELLO), ids, api=api), strict=True)
+
+
+def test_what_an_agent_appends_to_a_request_is_adapted():
+    unknown = {"type": "from_a_newer_client"}
+    assert job("responses", *HELLO, unknown).adaptations == ["item_skipped"]
+    system = {"role": "system", "content": [unknown, {"type": "image_url", "image_url": "AAAA"}]}
+    assert job("messages", *HELLO, system).adaptations == ["part_replaced"]

@@ -233,7 +233,8 @@ def test_a_character_cut_in_half_is_left_out():
 
 @pytest.mark.parametrize("family", ["k2.5", "k3"])
 def test_ids_are_new_and_indexes_count_from_zero(family):
-    kimi, taken = pipeline(family), ["functions.get_weather:1", "functions.get_weather:2"]
+    kimi = pipeline(family, strict_api=True)
+    taken = ["functions.get_weather:1", "functions.get_weather:2"]
     request = PLAIN | {
         "messages": [*HELLO, {"role": "assistant", "tool_calls": list(map(call, taken))}]
     }
