@@ -18,8 +18,10 @@ from app.protocol.errors import ConfigError
 from app.renderer.deployment import Renderer
 
 DRAIN_S = 3_600  # a turn can take that long; a replica with no open request stops at once
-# These only save CPU, so a config that replaces `ray_actor_options` may lose them.
+# A config may replace the `ray_actor_options` of a stage that runs no vLLM, and so lose these.
 REPLICA_VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    # The rest save CPU.
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     # glibc reuses the memory of large bodies, where it would map and unmap each.
     "MALLOC_MMAP_THRESHOLD_": "8388608",

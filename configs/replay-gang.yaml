@@ -15,6 +15,7 @@ applications:
       engine:
         data_parallel_size: 2
         enable_expert_parallel: true
+        enable_prefill_hold: true
         max_model_len: 262144
         max_num_seqs: 256
         max_num_batched_tokens: 16384

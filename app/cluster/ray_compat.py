@@ -1,7 +1,6 @@
 """Every use of a private name of Ray's. Check this file first when upgrading Ray."""
 
 import asyncio
-import contextlib
 import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -9,9 +8,7 @@ from typing import Any
 import ray
 from grpc.aio import AioRpcError
 from ray._private.authentication import http_token_authentication
-from ray.actor import ActorHandle
 from ray.exceptions import RayActorError
-from ray.experimental import internal_kv
 from ray.serve import Deployment
 from ray.serve._private.config import DeploymentConfig
 from ray.serve._private.controller import ServeController
@@ -80,18 +77,6 @@ def node_address() -> str:
     return ray.util.get_node_ip_address()
 
 
-def put_cluster_value(key: str, value: bytes) -> None:
-    internal_kv._internal_kv_put(key, value, overwrite=True)
-
-
-def get_cluster_value(key: str) -> bytes | None:
-    return internal_kv._internal_kv_get(key)
-
-
-def delete_cluster_value(key: str) -> None:
-    internal_kv._internal_kv_del(key)
-
-
 def max_cluster_gpus() -> float:
     """How many GPUs the cluster may grow to, if it has an autoscaler."""
     return (ray._private.state.state.get_max_resources_from_cluster_config() or {}).get("GPU", 0)
@@ -102,31 +87,19 @@ def auth_headers() -> dict[str, str]:
     return http_token_authentication.get_auth_headers_if_auth_enabled({})
 
 
-def local_driver_pids() -> list[int]:
-    """The process that started this Ray job, if it is on this node."""
-    this_job = ray.get_runtime_context().get_job_id(), node_address()
-    jobs = ray._private.state.jobs()
-    return [job["DriverPid"] for job in jobs if (job["JobID"], job["DriverIPAddress"]) == this_job]
+def submit_config(path: str) -> None:
+    """Starts Serve if need be, and hands it a config file. Only Serve's command can do both."""
+    from ray.serve.scripts import run
+
+    run.main([path, "--non-blocking"], standalone_mode=False)
 
 
-def replica_actors(application: str, deployment: str) -> list[ActorHandle]:
-    actors = []
-    for actor in ray.util.list_named_actors(all_namespaces=True):
-        if actor["name"].startswith(f"SERVE_REPLICA::{application}#{deployment}#"):
-            with contextlib.suppress(ValueError):  # it has gone already
-                actors.append(ray.get_actor(actor["name"], actor["namespace"]))
-    return actors
+def parse_serve_run(arguments: list[str]) -> tuple[str, bool]:
+    """The file or import path that these arguments name, and whether the command then blocks."""
+    from ray.serve.scripts import run
 
-
-def blocking_handle(handle: DeploymentHandle) -> DeploymentHandle:
-    """For a caller with no event loop, which Serve's throughput mode does not expect."""
-    if not handle.is_initialized:
-        handle._init(_run_router_in_separate_loop=True)
-    return handle.options(_by_reference=True)
-
-
-def delete_without_waiting(application: str) -> None:
-    ray.serve.delete(application, _blocking=False)
+    options = run.make_context("run", arguments, resilient_parsing=True).params
+    return options["config_or_import_path"], options["blocking"] is not False
 
 
 def delay_controller_shutdown(until: Callable[[], bool]) -> None:

@@ -23,19 +23,25 @@ class ConfigFile:
     def applications(self) -> list[dict[str, Any]]:
         """Those of the file's applications that are this server."""
         listed = self.document.get("applications")
-        ours = [
+        return [
             application
             for application in (listed if isinstance(listed, Iterable) else ())
             if isinstance(application, dict)
             and str(application.get("import_path")).replace(":", ".") == "app.main.build"
         ]
-        if not ours:
+
+    @property
+    def application_names(self) -> list[str]:
+        return [application.get("name", "default") for application in self.applications]
+
+    def require_application(self) -> None:
+        if not self.applications:
             raise ConfigError(f"{self.name} has no application whose import_path is {IMPORT_PATH}")
-        return ours
 
     @property
     def settings(self) -> Settings:
         """The `args` of the first application."""
+        self.require_application()
         return load_settings(self.applications[0].get("args") or {})
 
 
@@ -43,7 +49,9 @@ def load_config(config: str) -> ConfigFile:
     """`config` is a file's path, or the name of a shipped config."""
     is_shipped = config in config_names() and not Path(config).is_file()
     try:
-        document = yaml.safe_load(config_text(config) if is_shipped else Path(config).read_bytes())
+        text = config_text(config) if is_shipped else Path(config).read_bytes()
+        document = yaml.safe_load(text)
+        _refuse_repeated_keys(yaml.compose(text), config, seen=set())
     except OSError as error:
         raise ConfigError(f"cannot read {config}: {error.strerror}") from None
     except yaml.YAMLError as error:
@@ -51,3 +59,22 @@ def load_config(config: str) -> ConfigFile:
     if not isinstance(document, dict):
         raise ConfigError(f"{config} is not a Serve config: it has no `applications`")
     return ConfigFile(config, document)
+
+
+def _refuse_repeated_keys(node: yaml.Node | None, name: str, seen: set[int]) -> None:
+    """PyYAML, and so Serve, would keep only the last."""
+    if id(node) in seen or not isinstance(node, yaml.CollectionNode):
+        return
+    seen.add(id(node))  # an alias repeats a node
+    lines: dict[str, int] = {}
+    for child in node.value:
+        if isinstance(node, yaml.MappingNode):
+            key, child = child
+            line = key.start_mark.line + 1
+            if key.value in lines:
+                raise ConfigError(
+                    f"{name} has the key {key.value!r} twice, on lines {lines[key.value]} and "
+                    f"{line}: merge them"
+                )
+            lines[key.value] = line
+        _refuse_repeated_keys(child, name, seen)

@@ -3,13 +3,12 @@
 import asyncio
 import logging
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
 import ray
 from ray.serve.gang import GangContext
 
-from app.cluster import ray_compat
+from app.cluster.nodes import node_address, on_this_node
 from app.engine.ports import reserve_port
 
 logger = logging.getLogger("ray.serve")
@@ -17,7 +16,7 @@ logger = logging.getLogger("ray.serve")
 POLL_S = 0.5
 
 
-class _Leader(msgspec.Struct):
+class _Leader(NamedTuple):
     """Where rank 0 is. It runs vLLM's coordinator, and the store through which the ranks meet."""
 
     address: str
@@ -25,17 +24,31 @@ class _Leader(msgspec.Struct):
     node_id: str
 
 
+class _Notice:
+    """A named actor, through which the other ranks find rank 0."""
+
+    def __init__(self, leader: _Leader) -> None:
+        self._leader = leader
+
+    def read(self) -> _Leader:
+        return self._leader
+
+
+_notices: list[object] = []  # an actor lives for as long as its handle
+
+
 async def join(gang: GangContext, timeout_s: float) -> dict[str, Any]:
     """Returns the engine arguments that make this replica its rank."""
     logger.info("This replica is rank %d of gang %s.", gang.rank, gang.gang_id)
     if gang.rank == 0:
         node_id = ray.get_runtime_context().get_node_id()
-        here = _Leader(ray_compat.node_address(), reserve_port(), node_id)
-        ray_compat.put_cluster_value(_key(gang), msgspec.json.encode(here))
+        here = _Leader(node_address(), reserve_port(), node_id)
+        notice = ray.remote(_Notice).options(name=_name(gang), **on_this_node())
+        _notices.append(notice.remote(here))
     async with asyncio.timeout(timeout_s):
-        while not (value := ray_compat.get_cluster_value(_key(gang))):
+        while _name(gang) not in ray.util.list_named_actors():
             await asyncio.sleep(POLL_S)
-    leader = msgspec.json.decode(value, type=_Leader)
+        leader = await ray.get_actor(_name(gang)).read.remote()
     table = ray.util.placement_group_table(ray.util.get_placement_group(gang.pg_name))
     own = rank_bundles(table["bundles_to_node_id"], leader.node_id, gang.rank, gang.world_size)
     os.environ["VLLM_RAY_BUNDLE_INDICES"] = ",".join(map(str, own))  # for its Ray executor
@@ -46,10 +59,9 @@ async def join(gang: GangContext, timeout_s: float) -> dict[str, Any]:
     }
 
 
-def joined(gang: GangContext) -> None:
+def joined() -> None:
     """Call this once the model is loaded. By then every rank has found rank 0."""
-    if gang.rank == 0:
-        ray_compat.delete_cluster_value(_key(gang))
+    _notices.clear()
 
 
 def rank_bundles(nodes: dict[int, str], leader_node: str, rank: int, ranks: int) -> list[int]:
@@ -61,5 +73,5 @@ def rank_bundles(nodes: dict[int, str], leader_node: str, rank: int, ranks: int)
     return ordered[rank * size : (rank + 1) * size]
 
 
-def _key(gang: GangContext) -> str:
+def _name(gang: GangContext) -> str:
     return f"kimi-serve/gang-leader/{gang.gang_id}"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ray import serve
 
-from app.cluster.ray_compat import node_address
+from app.cluster.nodes import node_address
 from app.config.settings import Settings
 from app.doctor.preflight import check_node
 from app.engine import gang
@@ -38,8 +38,7 @@ class VllmReplica:
 
             self._client = Client(settings, config)
             await self._client.start()
-        if member:
-            gang.joined(member)
+        gang.joined()
         process.prepare_replica()
         process.collect_garbage_in_short_pauses()
         logger.info(

@@ -1,30 +1,39 @@
-"""What makes a plain `serve run CONFIG` check its config, exit on failure and stop promptly.
+"""Gives a plain `serve run CONFIG` the launcher's checks, its start and its stop.
 
-That command runs none of our code, and waits for ever whatever becomes of the application. The
-shipped configs therefore name `on_start` as Serve's controller callback. Under any other launcher,
-such as KubeRay, the callback only drops harmless warnings.
+That command runs none of our code, and waits for ever whatever becomes of the application. So
+`on_start` is Serve's controller callback. Under anything else, such as KubeRay, it only drops
+harmless warnings.
 """
 
+import asyncio
 import contextlib
+import logging
+import os
 import sys
+import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
 
 import psutil
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray import serve
+from ray.util.state import list_jobs
+from ray.util.state.exception import RayStateApiException
 
 from app.cluster import ray_compat
+from app.cluster.nodes import node_address, on_this_node
 from app.config.document import ConfigFile, load_config
-from app.launch import lifecycle, validation
+from app.launch import launcher, validation
+from app.launch.guard import Guard
 from app.protocol.errors import ConfigError
 from app.util.quiet import drop_warnings, quiet_warnings
 
 LOG_DELIVERY_S = 1.5  # Ray forwards a worker's output to the command's terminal in batches
 SHUTDOWN_DELAY_S = 15  # the longest that Serve's shutdown waits for requests to be ended
+
+logger = logging.getLogger("ray.serve")
 
 
 def on_start() -> None:
@@ -34,53 +43,60 @@ def on_start() -> None:
         drop_warnings("ray.serve", "won't accept connections from HAProxy on other nodes")
     if ray.get_runtime_context().was_current_actor_reconstructed:
         return
-    for command, config in _serve_run_commands():
-        try:
-            validation.validate(config)
-            validation.require_free_port(config)
-        except ConfigError as error:
-            _stop_with_cause(command, error)
-            raise
-        _on_this_node(_watch_start).remote(config, command.pid)
-        _end_requests_before_shutdown(config)
-
-
-def _serve_run_commands() -> Iterator[tuple[psutil.Process, ConfigFile]]:
-    """Yields this job's driver if it is a blocking `serve run` of our config, on this machine."""
-    for pid in ray_compat.local_driver_pids():
-        with contextlib.suppress(psutil.Error):
-            command = psutil.Process(pid)
-            for config in _configs_run_by(command):
-                yield command, config
-
-
-def _configs_run_by(command: psutil.Process) -> Iterator[ConfigFile]:
-    words = command.cmdline()
-    if [Path(word).name for word in words[1:3]] != ["serve", "run"] or "--non-blocking" in words:
+    command = _local_driver()
+    if not command or not (path := _file_served_by(command)):
         return
-    for word in words[3:]:
-        with contextlib.suppress(ConfigError):  # this word is an option, or another file
-            config = load_config(str(Path(command.cwd(), word)))
-            if config.applications:
-                yield config
+    try:
+        config = load_config(str(path))
+        if not config.applications:
+            return
+        validation.validate(config)
+        validation.require_free_port(config)
+    except ConfigError as error:
+        _stop_with_cause(command, error)
+        raise
+    Guard(command.pid, raylet_pid=os.getppid()).start()
+    _follow.options(**on_this_node()).remote(config, command.pid)
+    _end_requests_before_shutdown(config)
 
 
-def _on_this_node(function: object) -> ray.remote_function.RemoteFunction:
-    node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    return ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=node)(function)
+def _local_driver() -> psutil.Process | None:
+    """The process that started Serve, if it is on this machine."""
+    context = ray.get_runtime_context()
+    try:
+        for job in list_jobs(context.gcs_address, filters=[("job_id", "=", context.get_job_id())]):
+            if job.driver_info and job.driver_info.node_ip_address == node_address():
+                return psutil.Process(int(job.driver_info.pid))
+    except (RayStateApiException, ValueError, ConnectionError, psutil.Error) as error:
+        # The state API needs Ray's dashboard, which a cluster may lack.
+        logger.warning("A failed start will not end `serve run`, which was not found: %s", error)
+    return None
 
 
-def _watch_start(config: ConfigFile, command_pid: int) -> None:
+def _file_served_by(command: psutil.Process) -> Path | None:
+    words = command.cmdline()
+    if [Path(word).name for word in words[1:3]] != ["serve", "run"]:
+        return None
+    target, is_blocking = ray_compat.parse_serve_run(words[3:])
+    path = Path(command.cwd(), target)
+    return path if is_blocking and path.is_file() else None
+
+
+@ray.remote(max_calls=1)
+def _follow(config: ConfigFile, command_pid: int) -> None:
     command = psutil.Process(command_pid)
     try:
-        lifecycle.wait_until_running(config)
+        asyncio.run(launcher.follow(config))
     except ConfigError as error:
-        for name in lifecycle.application_names(config):  # or Serve's retries would log on
-            ray_compat.delete_without_waiting(name)
+        for name in config.application_names:  # or Serve's retries would log on
+            threading.Thread(target=serve.delete, args=[name], daemon=True).start()
         time.sleep(LOG_DELIVERY_S)
         _stop_with_cause(command, error)
-    else:
-        print(*lifecycle.ready_lines(config), sep="\n", flush=True)
+
+
+@ray.remote(max_calls=1)
+def _end_requests(config: ConfigFile) -> None:
+    asyncio.run(launcher.end_requests(config))
 
 
 def _stop_with_cause(command: psutil.Process, error: ConfigError) -> None:
@@ -100,7 +116,7 @@ def _stop_with_cause(command: psutil.Process, error: ConfigError) -> None:
 def _end_requests_before_shutdown(config: ConfigFile) -> None:
     @cache
     def start_ending() -> tuple[Future[None], float]:
-        task = _on_this_node(lifecycle.end_requests).remote(config).future()
+        task = _end_requests.options(**on_this_node()).remote(config).future()
         return task, time.monotonic() + SHUTDOWN_DELAY_S
 
     def requests_have_ended() -> bool:

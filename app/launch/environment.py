@@ -6,7 +6,13 @@ controller first, and then the proxies and replicas, which inherit the controlle
 This module must import nothing of Serve's.
 """
 
+import contextlib
 import os
+import resource
+import stat
+from pathlib import Path
+
+MAX_CONNECTIONS = 16_384  # of one node. Past Serve's 4,096, clients would hang and get no 429
 
 BOOTSTRAP = {
     # What Ray turns `worker_process_setup_hook` into. `controller_options` takes only variables.
@@ -41,5 +47,29 @@ SERVE_VARIABLES = {
 
 def apply() -> None:
     """A variable that the config or the node has set keeps its value."""
-    for name, value in SERVE_VARIABLES.items():
+    for name, value in (SERVE_VARIABLES | _haproxy_variables()).items():
         os.environ.setdefault(name, value)
+
+
+def _haproxy_variables() -> dict[str, str]:
+    """Serve would keep HAProxy's admin socket where any local user can redirect requests."""
+    folder = private_folder(Path(f"/tmp/kimi-serve-{os.getuid()}"))  # a socket needs a short path
+    _, open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return {
+        "RAY_SERVE_HAPROXY_SOCKET_PATH": f"{folder}/admin.sock",
+        "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": f"{folder}/exporter.sock",
+        "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": f"{folder}/haproxy.cfg",
+        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(folder),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": f"{folder}/server-state",
+        # A connection takes 2.5 files, and HAProxy does not start if it cannot have them all.
+        "RAY_SERVE_HAPROXY_MAXCONN": str(min(MAX_CONNECTIONS, open_files // 3)),
+    }
+
+
+def private_folder(folder: Path) -> Path:
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(0o700)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise PermissionError(f"{folder} must be a folder that only this user can enter; remove it")
+    return folder

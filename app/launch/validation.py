@@ -27,6 +27,7 @@ _REPLICA_BOUNDS = ("min_replicas", "initial_replicas", "max_replicas")
 
 def validate(config: ConfigFile) -> list[Settings]:
     """Returns the settings of each of our applications in the file."""
+    config.require_application()
     _validate_as(ServeDeploySchema, config.document, config.name)
     return [_validate_application(application) for application in config.applications]
 

@@ -24,6 +24,7 @@ from app.config.stages import VLLM_STAGES
 
 T = TypeVar("T")
 BIN = Path(sys.executable).parent
+SERVE_RUN, KIMI_RUN = (BIN / "serve", "run"), (BIN / "kimi-serve", "run")
 START_TIMEOUT_S = 600
 _FAILED = re.compile("DEPLOY_FAILED|Failed to update the deployments|Exception in Replica")
 
@@ -160,19 +161,20 @@ def edited_config(
 
 
 class Product(Server):
-    """This application, under `serve run`."""
+    """This application, under `serve run` or `kimi-serve run`."""
 
-    def run(self, config: dict[str, Any], *options: str) -> Self:
-        self.spawn(BIN / "serve", "run", self._write(config), *options)
+    def run(self, config: dict[str, Any], *, command: tuple[object, ...] = SERVE_RUN) -> Self:
+        self.spawn(*command, self._write(config))
+        self.config, self.command = config, self._commands[-1]
         return self
 
-    def start(self, config: dict[str, Any], *options: str) -> Self:
-        self.run(config, *options).wait_until_healthy()
+    def start(self, config: dict[str, Any], *, command: tuple[object, ...] = SERVE_RUN) -> Self:
+        self.run(config, command=command).wait_until_healthy()
         self.wait_until_settled()
         return self
 
     def start_head(self, *options: str) -> str:
-        """Starts a Ray cluster for `run` to join, and returns its address."""
+        """Starts a Ray cluster for `deploy`, and returns its address."""
         generate = [str(BIN / "ray"), "get-auth-token", "--generate"]
         subprocess.run(generate, env=self.environment, check=True, capture_output=True)
         port = free_port()

@@ -42,15 +42,19 @@ def assert_fits(name, arguments, tools=TOOLS):
     validate(json.loads(arguments), schema)
 
 
-def total(server, name, **labels):
-    """The sum of a metric's samples that have these labels."""
+def samples(server, name, **labels):
+    """The values of a metric's samples that have these labels."""
     lines = [line for line in server.metrics().splitlines() if line.startswith(f"ray_{name}")]
-    return sum(
+    return [
         sample.value
         for family in text_string_to_metric_families("\n".join(lines))
         for sample in family.samples
         if sample.name == f"ray_{name}" and labels.items() <= sample.labels.items()
-    )
+    ]
+
+
+def total(server, name, **labels):
+    return sum(samples(server, name, **labels))
 
 
 def wait_until_idle(server):

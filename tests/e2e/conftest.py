@@ -1,14 +1,31 @@
-"""Real Ray Serve and real vLLM. Ray's ports are fixed, so one server runs at a time."""
+"""Real Ray Serve and real vLLM. Each of xdist's processes runs one server at a time."""
 
 import contextlib
+import os
 import signal
 
 import pytest
 
-from loadtest.harness.servers import Product, shipped_config
+from loadtest.harness.servers import KIMI_RUN, SERVE_RUN, Product, free_port, shipped_config
 from tests.e2e.client import KEYS
 from tests.e2e.collector import Collector
 from tests.support import tokenizer_for
+
+
+def quick_and_apart():
+    """Variables that shorten Ray's waits, and keep a server off the other process's ports."""
+    first = 30_000 + 200 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    return {
+        # A gauge is dropped after two of these, and some are set only every 5 s.
+        "RAY_metrics_report_interval_ms": "3000",
+        "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "1000",
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "5",
+        "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_port()),
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(first),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(first + 99),
+        "RAY_SERVE_DIRECT_INGRESS_MIN_GRPC_PORT": str(first + 100),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_GRPC_PORT": str(first + 199),
+    }
 
 
 class Launcher:
@@ -18,13 +35,14 @@ class Launcher:
     def fresh(self, environment=None):
         """A server that has not started yet. The one before it is ended."""
         self.close()
-        self._product = self._running.enter_context(Product(environment))
+        product = Product(quick_and_apart() | (environment or {}))
+        self._product = self._running.enter_context(product)
         return self._product
 
-    def shared(self, name, config, environment=None):
+    def shared(self, name, config, environment=None, command=SERVE_RUN):
         """A running server, kept for as long as tests ask for the same one."""
         if name != self._name:
-            self.fresh(environment).start(config)
+            self.fresh(environment).start(config, command=command)
             self._name = name
         return self._product
 
@@ -101,4 +119,25 @@ def k3(launcher):
         admission_wait_s=3,
         engine=engine,
     )
-    return launcher.shared("k3", config, {"HF_HUB_OFFLINE": "1"})
+    del config["controller_options"]
+    return launcher.shared("k3", config, {"HF_HUB_OFFLINE": "1"}, KIMI_RUN)
+
+
+@pytest.fixture
+def split(launcher):
+    """`configs/replay-split.yaml`, with drafts and a short lease."""
+    transfer = {"kv_connector_extra_config": {"kv_lease_duration": 12}}
+    drafts = {"method": "ngram", "num_speculative_tokens": 3}
+    config = shipped_config(
+        "replay-split",
+        tokenizer=tokenizer_for("k2.6"),
+        stall_timeout_s=120,
+        engine={"kv_transfer_config": transfer, "speculative_config": drafts},
+    )
+    return launcher.shared("split", config)
+
+
+@pytest.fixture
+def gang(launcher):
+    config = shipped_config("replay-gang", tokenizer=tokenizer_for("k2.6"))
+    return launcher.shared("gang", config, command=KIMI_RUN)

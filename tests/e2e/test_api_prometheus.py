@@ -2,66 +2,35 @@
 
 import re
 
-import httpx
-import yaml
-
-from loadtest.harness.servers import Server, wait_for
+from loadtest.harness.servers import wait_for
 from tests.e2e.client import TOOLS, post, scripted
-from tests.k8s.chart import monitoring, panel_queries
-from tests.support import pipeline, program
-
-# Ordinary requests make none of these series. tests/k8s/test_monitoring.py checks their names.
-RARE = re.compile(
-    "offload|external_prefix|spec_decode|failovers|faulty_turns|adaptations|over_quota"
-    "|remote_prefills|transferred_tokens"
-)
+from tests.e2e.prometheus import FAILOVERS, OFFLOAD_AND_DRAFTS, SPLIT, charted_queries, scraping
+from tests.k8s.chart import monitoring
+from tests.support import HELLO, pipeline
 
 
-def start_prometheus(prometheus, server):
-    """Scrapes as the chart's PodMonitor does: with Ray's token, and adding the release's name."""
-    job = {
-        "job_name": "kimi",
-        "scrape_interval": "5s",  # also the time limit of a scrape, which can take seconds
-        "authorization": {"credentials": server.token()},
-        "static_configs": [{"targets": server.metrics_addresses(), "labels": {"release": "kimi"}}],
-    }
-    folder = prometheus.folder
-    (folder / "config.yaml").write_text(yaml.safe_dump({"scrape_configs": [job]}))
-    prometheus.spawn(
-        program("prometheus"), f"--config.file={folder}/config.yaml",
-        f"--storage.tsdb.path={folder}/data", f"--web.listen-address=127.0.0.1:{prometheus.port}",
-    )  # fmt: skip
-    wait_for(lambda: "ready to receive web requests" in prometheus.log(), 60, "Prometheus")
-
-
-def test_the_dashboard_has_data_and_no_stage_counts_as_down(server):
-    rules, dashboard = monitoring()
-    alerts = {rule["alert"]: rule["expr"] for rule in rules["groups"][0]["rules"]}
-    ids = pipeline("k2.6").turn_ids("bash", '{"command": "ls"}', "Think. " * 20)
+def test_the_dashboard_has_data_and_no_stage_counts_as_down(server, keys_file):
+    kimi = pipeline("k2.6")
+    ids = kimi.turn_ids("bash", '{"command": "ls"}', "Think. " * 20)
     for _ in range(2):  # the second finds its prompt cached
         assert post(server, scripted(ids, tools=TOOLS)).status_code == 200
+    looping = {"repetition_detection": {"max_pattern_size": 1, "min_count": 5}}
+    assert post(server, scripted(kimi.ids(" on") * 50, **looping)).status_code == 200
+    adapted = {"input": "Hello", "max_output_tokens": 1, "tools": [{"type": "web_search"}]}
+    assert post(server, adapted, "/v1/responses").status_code == 200
+    keys_file.write_text("- {name: poor, key: poor-key, tokens_per_minute: 1}")
+    request = {"messages": HELLO, "max_tokens": 5}
+    wait_for(lambda: post(server, request, key="poor-key").status_code == 429, 30, "the quota")
 
-    with Server() as prometheus:
-        start_prometheus(prometheus, server)
+    alerts = {rule["alert"]: rule["expr"] for rule in monitoring()[0]["groups"][0]["rules"]}
+    with scraping(server) as series:
 
-        def series(query):
-            url = f"{prometheus.url}/api/v1/query"
-            answer = httpx.get(url, params={"query": query}, trust_env=False).json()
-            assert answer["status"] == "success", (query, answer)
-            return answer["data"]["result"]
+        def has_data(query):
+            """Ray drops the gauges of an idle Engine."""
+            post(server, request).raise_for_status()
+            return series(query)
 
-        def wait_for_data(query):
-            try:
-                wait_for(lambda: series(query), 90, query)
-            except TimeoutError as error:
-                targets = httpx.get(f"{prometheus.url}/api/v1/targets", trust_env=False).json()
-                error.add_note(str([t["lastError"] for t in targets["data"]["activeTargets"]]))
-                raise
-
-        in_alerts = sorted(set(re.findall(r"ray_\w+", " ".join(alerts.values()))))
-        for query in (*in_alerts, *panel_queries(dashboard)):
-            if RARE.search(query):
-                series(query)
-            else:
-                wait_for_data(query)
+        for query in charted_queries():
+            if not re.search(f"{FAILOVERS}|{SPLIT}|{OFFLOAD_AND_DRAFTS}", query):
+                wait_for(lambda query=query: has_data(query), 90, query)
         wait_for(lambda: not series(alerts["KimiStageDown"]), 60, "each stage's gauge")

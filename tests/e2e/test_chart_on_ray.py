@@ -74,7 +74,8 @@ def delete_pod(server, head, group, address, node_id):
 
 
 def test_a_release_spreads_its_stages_drains_a_pod_and_checks_its_nodes(launcher):
-    engine = {"tensor_parallel_size": 1, "kv_cache_dtype": "auto", "async_scheduling": False}
+    engine = {"tensor_parallel_size": 1, "decode_context_parallel_size": 1}
+    engine |= {"kv_cache_dtype": "auto", "async_scheduling": False}
     args = {"worker": "replay", "family": "k2.6", "tokenizer": tokenizer_for("k2.6")}
     args |= {"engine": engine, "replay_step_ms": 100}
     values = {"args": args, "gpu": {"perNode": 1}}
@@ -130,7 +131,7 @@ def test_a_release_spreads_its_stages_drains_a_pod_and_checks_its_nodes(launcher
     ("config", "engine"),
     [
         ("kimi-gang", {"data_parallel_size": 2, "tensor_parallel_size": 2}),
-        ("kimi-split", {"tensor_parallel_size": 1}),
+        ("kimi-split", {"tensor_parallel_size": 1, "decode_context_parallel_size": 1}),
     ],
 )
 def test_a_gang_and_a_split_span_two_nodes(launcher, config, engine):

@@ -11,6 +11,8 @@ import pytest
 from loadtest.chaos import CORE, chaos, doubled_config, essence, request_body, victims
 from loadtest.harness.servers import shipped_config, title_of, wait_for
 from tests.e2e.client import assert_fits, disturbed, get, post, scripted, sdk, total
+from tests.e2e.prometheus import FAILOVERS, assert_charted
+from tests.e2e.test_lifecycle import assert_leaves_nothing
 from tests.support import HELLO, pipeline, tokenizer_for
 
 IN_A_CALL = b'"arguments":"{'
@@ -59,24 +61,6 @@ def test_requests_and_health_checks_get_past_a_frozen_replica(pair, stage):
         frozen.resume()
 
 
-@pytest.mark.parametrize(
-    ("kind", "stage"), [("Parser", "Parser"), (CORE, "Engine"), ("Engine", "Engine")]
-)
-def test_a_call_resumes_on_the_other_replica(pair, kind, stage):
-    before = resumes(pair, stage)
-    assert_survive(pair, victims(pair, kind)[0].kill)
-    assert resumes(pair, stage) > before
-    wait_for(lambda: total(pair, "kimi_failovers_total", stage=stage), 60, "the metric")
-
-
-@pytest.mark.soak
-def test_a_stalled_engine_is_replaced(pair):
-    core = victims(pair, CORE)[0]
-    replies = assert_survive(pair, core.suspend)
-    assert any(b": waiting\n" in reply.body for reply in replies)
-    wait_for(lambda: core not in victims(pair, CORE) and pair.settled(), 300, "a new Engine")
-
-
 def test_a_renderers_death_is_not_seen(pair):
     renderers = victims(pair, "Renderer")
     started = pair.replica_logs("Renderer").count("Tokenizing")
@@ -88,6 +72,34 @@ def test_a_renderers_death_is_not_seen(pair):
             renderer.kill()
         assert answer.result().json()["count"] == 2_000_000
     assert resumes(pair, "Renderer") == before + 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "stage"), [("Parser", "Parser"), (CORE, "Engine"), ("Engine", "Engine")]
+)
+def test_a_call_resumes_on_the_other_replica(pair, kind, stage):
+    before = resumes(pair, stage)
+    assert_survive(pair, victims(pair, kind)[0].kill)
+    assert resumes(pair, stage) > before
+    logged = resumes(pair, stage)
+    wait_for(lambda: total(pair, "kimi_failovers_total", stage=stage) >= logged, 60, "the metric")
+    if kind == "Engine":  # the last case, while its replica is being replaced
+        assert_charted(pair, FAILOVERS)
+
+
+@pytest.mark.ends_server
+def test_a_killed_command_leaves_nothing(launcher):
+    server = launcher.shared("doubled", doubled())
+    server.command.kill()
+    assert_leaves_nothing(server)
+
+
+@pytest.mark.soak
+def test_a_stalled_engine_is_replaced(pair):
+    core = victims(pair, CORE)[0]
+    replies = assert_survive(pair, core.suspend)
+    assert any(b": waiting\n" in reply.body for reply in replies)
+    wait_for(lambda: core not in victims(pair, CORE) and pair.settled(), 300, "a new Engine")
 
 
 @pytest.mark.soak

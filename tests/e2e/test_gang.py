@@ -9,21 +9,18 @@ import pytest
 import yaml
 
 from loadtest.chaos import CORE, chaos, doubled_config, victims
-from loadtest.harness.servers import edited_config, shipped_config, title_of, wait_for
+from loadtest.harness.servers import edited_config, title_of, wait_for
 from loadtest.inputs import workload
 from tests.e2e.client import disturbed, post, scripted, total
 from tests.e2e.test_failover import assert_survive, resumes
 from tests.support import pipeline, tokenizer_for
 
 
-def test_a_conversation_stays_on_the_rank_that_has_its_cache(launcher):
-    config = shipped_config("replay-gang", tokenizer=tokenizer_for("k2.6"), replay_step_ms=4)
-    server = launcher.fresh().start(config)
-    assert set(server.application()["deployments"]) == {"Ingress", "Renderer", "Parser", "Engine"}
+def test_a_conversation_stays_on_the_rank_that_has_its_cache(gang):
     conversations = [workload.AgentConversation(Random(seed), 2_000) for seed in range(16)]
 
     def take_turn(conversation):
-        usage = post(server, {"messages": conversation.messages, "max_tokens": 3}).json()["usage"]
+        usage = post(gang, {"messages": conversation.messages, "max_tokens": 3}).json()["usage"]
         conversation.add_made_up_turn()
         return usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
 
@@ -33,11 +30,24 @@ def test_a_conversation_stays_on_the_rank_that_has_its_cache(launcher):
     )
 
     def prompt_tokens():
-        return [total(server, "vllm_prompt_tokens_total", engine=rank) for rank in "01"]
+        return [total(gang, "vllm_prompt_tokens_total", engine=rank) for rank in "01"]
 
     sent = sum(prompt for prompt, _ in firsts + seconds)
     wait_for(lambda: sum(prompt_tokens()) == sent, 60, "each rank's statistics")
     assert min(prompt_tokens()) > 0
+
+
+def test_a_rank_takes_its_gang_with_it_and_the_calls_wait_for_the_next(gang):
+    before = {replica["replica_id"] for replica in gang.replicas("Engine")}
+    cores = victims(gang, CORE)
+
+    def kill_a_rank():
+        victims(gang, "Engine")[0].kill()
+
+    assert_survive(gang, kill_a_rank)
+    gang.wait_until_settled()
+    assert before.isdisjoint(replica["replica_id"] for replica in gang.replicas("Engine"))
+    assert not any(map(title_of, cores))
 
 
 def doubled(min_replicas=4):

@@ -10,6 +10,7 @@ from app.standin.replay.directive import directive
 from loadtest.chaos import essence, request_body
 from loadtest.harness.servers import shipped_config, wait_for
 from tests.e2e.client import KEYS, assert_fits, disturbed, post, scripted, total, wait_until_idle
+from tests.e2e.prometheus import OFFLOAD_AND_DRAFTS, assert_charted
 from tests.support import HELLO, WEATHER, WRITE, calls_of, pipeline, tokenizer_for, tool
 
 BLOCK = 512  # vLLM's 64 tokens, times the 8 ranks of DCP
@@ -45,7 +46,7 @@ def modelled(launcher, fault_file):
     speculation = config["applications"][0]["args"]["engine"]["speculative_config"]
     speculation["num_speculative_tokens"] = DRAFTS
     speculation["num_speculative_tokens_per_batch_size"] = [[1, 1, 0], [2, 256, DRAFTS]]
-    environment = {"KIMI_API_KEYS": ",".join(KEYS), "RAY_metrics_report_interval_ms": "1000"}
+    environment = {"KIMI_API_KEYS": ",".join(KEYS)}
     return launcher.shared("modelled", config, environment)
 
 
@@ -151,6 +152,14 @@ def test_right_and_wrong_drafts_change_no_reply(modelled):
     assert got == [expected[name] for name in repeated]
     drafted, accepted = (a - b for a, b in zip(counts(modelled, *names), before, strict=True))
     assert 0.1 * drafted < accepted < 0.9 * drafted
+
+
+def test_the_dashboard_shows_offload_and_drafts(modelled):
+    ask(modelled, "charted")
+    evict_from_the_gpus(modelled, "charted")
+    ask(modelled, "charted")
+    assert_directed_turns(modelled)
+    assert_charted(modelled, OFFLOAD_AND_DRAFTS)
 
 
 def assert_directed_turns(server):

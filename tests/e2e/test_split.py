@@ -5,7 +5,6 @@ import contextlib
 import json
 import re
 import socket
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
@@ -13,28 +12,15 @@ from random import Random
 import pytest
 
 from loadtest.chaos import CORE, DISTINCT_REQUESTS, PREFILL_CORE, chaos, doubled_config, victims
-from loadtest.harness.servers import shipped_config, wait_for
+from loadtest.harness.servers import wait_for
 from loadtest.harness.wire import http_request
 from loadtest.inputs import workload
-from tests.e2e.client import TOOLS, post, scripted, total
+from tests.e2e.client import TOOLS, post, samples, scripted, total
+from tests.e2e.prometheus import SPLIT, assert_charted
 from tests.support import calls_of, pipeline, tokenizer_for
 
-LEASE_S = 12
 ARGUMENTS = '{"command": "ls"}'
 EXPIRED = "Releasing expired KV blocks"
-
-
-@pytest.fixture
-def split(launcher):
-    transfer = {"kv_connector_extra_config": {"kv_lease_duration": LEASE_S}}
-    drafts = {"method": "ngram", "num_speculative_tokens": 3}
-    config = shipped_config(
-        "replay-split",
-        tokenizer=tokenizer_for("k2.6"),
-        stall_timeout_s=120,
-        engine={"kv_transfer_config": transfer, "speculative_config": drafts},
-    )
-    return launcher.shared("split", config)
 
 
 def request(*parts, **fields):
@@ -60,9 +46,23 @@ def ask(server, body):
     return usage["prompt_tokens"], cached, [int(n) if n else reason for n, reason in found]
 
 
-def cache_usage(server, stage):
+def reported(server, stage, name):
     (replica,) = server.replicas(stage)
-    return total(server, "vllm_kv_cache_usage_perc", ReplicaId=replica["replica_id"])
+    return samples(server, f"vllm_{name}", ReplicaId=replica["replica_id"])
+
+
+def prefilled(server):
+    return sum(reported(server, "Prefill", "prompt_tokens_total"))
+
+
+def holds_no_blocks(server, stage):
+    if not (usage := reported(server, stage, "kv_cache_usage_perc")):  # Ray drops an idle gauge
+        ask(server, request((0, 3_000), cache_salt=uuid.uuid4().hex))
+    return usage == [0]
+
+
+def wait_until_prefilled(server, before, tokens):
+    wait_for(lambda: prefilled(server) >= before + tokens, 60, "the prefill to finish")
 
 
 @contextlib.contextmanager
@@ -88,6 +88,7 @@ def test_a_cold_prompt_is_transferred_and_its_follow_up_stays(split):
     expected = first + fetched[0]
     wait_for(lambda: total(split, "kimi_transferred_tokens_total") == expected, 60, "the metric")
     assert total(split, "kimi_remote_prefills_total") == 2
+    assert_charted(split, SPLIT)
 
 
 def test_several_choices_share_one_transfer(split):
@@ -99,15 +100,22 @@ def test_several_choices_share_one_transfer(split):
 def test_an_abort_frees_the_blocks_on_both_sides(split, stopped):
     """With the Engine's core stopped, the prefill finishes, and its blocks wait under a lease."""
     logged, expiries = "Was asked to prefill", split.log().count(EXPIRED)
-    before = split.replica_logs("Prefill").count(logged)
+    asked, tokens = split.replica_logs("Prefill").count(logged), prefilled(split)
     with frozen(split, stopped):
         with socket.create_connection(("127.0.0.1", split.port)) as client:
             client.sendall(http_request(request((5, 50_000), stream=True, cache_salt=stopped)))
-            assert client.recv(100).startswith(b"HTTP/1.1 200")
-            time.sleep(2)
-        wait_for(lambda: split.replica_logs("Prefill").count(logged) > before, 30, "the abort")
-    time.sleep(LEASE_S)
-    wait_for(lambda: not cache_usage(split, "Prefill") + cache_usage(split, "Engine"), 30, "0")
+            if stopped == CORE:
+                wait_until_prefilled(split, tokens, 50_000)
+            else:
+                wait_for(lambda: total(split, "kimi_open_requests", stage="Prefill"), 60, "it")
+        wait_for(lambda: split.replica_logs("Prefill").count(logged) > asked, 30, "the abort")
+
+    # Statistics that count a later request are newer than the abort.
+    tokens = prefilled(split)
+    later, _, _ = ask(split, request((0, 3_000), cache_salt=stopped))
+    wait_until_prefilled(split, tokens, later)
+    for stage in ("Prefill", "Engine"):
+        wait_for(lambda stage=stage: holds_no_blocks(split, stage), 60, f"an empty {stage}")
     assert split.log().count(EXPIRED) == expiries
 
 
@@ -123,12 +131,13 @@ def test_an_expired_lease_costs_only_time(split):
     assert start - 128 < cached <= start, "only what the Engine had counts as cached"
 
 
-def test_a_prefill_that_dies_with_the_blocks_costs_only_time(split, launcher):
-    launcher.forget()
+def test_a_prefill_that_dies_with_the_blocks_costs_only_time(split):
+    """It leaves the server without a Prefill for a while, so it follows the others."""
+    tokens = prefilled(split)
     with ThreadPoolExecutor() as pool:
         with frozen(split, CORE):
-            reply = pool.submit(ask, split, request((8, 6_000), cache_salt="dead"))
-            time.sleep(2)
+            reply = pool.submit(ask, split, request((8, 20_000), cache_salt="dead"))
+            wait_until_prefilled(split, tokens, 20_000)
             (core,) = victims(split, PREFILL_CORE)
             core.kill()
         assert reply.result()[1:] == (0, ["transfer_failed"])

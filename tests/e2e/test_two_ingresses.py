@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +10,6 @@ import openai
 import psutil
 import pytest
 
-from app.ingress.access.peers import HEARTBEAT_S, REPORT_PERIOD_S
 from loadtest.harness.servers import shipped_config, wait_for
 from tests.e2e.client import post, scripted, sdk
 from tests.support import HELLO, tokenizer_for
@@ -20,7 +18,7 @@ pytestmark = pytest.mark.soak
 KEYS_FILE = """
 - {name: narrow, key: narrow, max_open_requests: 3}
 - {name: steady, key: steady, max_open_requests: 4}
-- {name: metered, key: metered, tokens_per_minute: 60}
+- {name: metered, key: metered, tokens_per_minute: 3000}
 - {name: free, key: free}
 """
 ENDLESS = {"replay": {"token_ids": [1000] * 60_000}, "repetition_detection": {}}
@@ -63,6 +61,10 @@ def statuses_on_both(server, key):
     return statuses
 
 
+def wait_until_both_refuse(server, key):
+    wait_for(lambda: statuses_on_both(server, key) == {429}, 20, "both to hear of it")
+
+
 def chat_stream(server, key):
     create = sdk(server, key).chat.completions.create
     return create(model="kimi", messages=HELLO, stream=True, extra_body=ENDLESS)
@@ -72,8 +74,7 @@ def test_open_requests_are_limited_in_all_and_not_on_each_replica(pair):
     with contextlib.ExitStack() as streams:
         for _ in range(3):
             streams.enter_context(chat_stream(pair, "narrow"))
-        time.sleep(4 * REPORT_PERIOD_S)
-        assert statuses_on_both(pair, "narrow") == {429}
+        wait_until_both_refuse(pair, "narrow")
         assert statuses_on_both(pair, "free") == {200}
     assert post(pair, SHORT, key="narrow").status_code == 200
 
@@ -86,19 +87,19 @@ def test_a_client_that_stays_at_its_limit_is_never_refused(pair):
 
 
 def test_spent_tokens_outlive_the_replica_that_counted_them(pair):
-    messages = [{"role": "user", "content": f"{uuid.uuid4()} " + "word " * 5_000}]
+    messages = [{"role": "user", "content": f"{uuid.uuid4()} " + "word " * 100_000}]
     spender = post(pair, SHORT | {"messages": messages}, key="metered")
-    time.sleep(4 * REPORT_PERIOD_S)
-    assert (spender.status_code, statuses_on_both(pair, "metered")) == (200, {429})
+    assert spender.status_code == 200
+    wait_until_both_refuse(pair, "metered")
     log = replica_of(pair, spender)
     (victim,) = [replica for replica in pair.replicas("Ingress") if replica["replica_id"] in log]
     psutil.Process(victim["pid"]).kill()
     pair.wait_until_settled()
-    time.sleep(2 * HEARTBEAT_S)
-    assert statuses_on_both(pair, "metered") == {429}
+    wait_until_both_refuse(pair, "metered")
 
 
-def test_ctrl_c_ends_every_apis_stream_with_an_error_that_its_sdk_raises(pair, launcher):
+@pytest.mark.ends_server
+def test_ctrl_c_ends_every_apis_stream_with_an_error_that_its_sdk_raises(pair):
     claude = anthropic.Anthropic(base_url=pair.url, api_key="free", max_retries=0)
     options = {"model": "kimi", "stream": True, "extra_body": ENDLESS}
     streams = [
@@ -107,12 +108,7 @@ def test_ctrl_c_ends_every_apis_stream_with_an_error_that_its_sdk_raises(pair, l
         sdk(pair, "free").responses.create(input="Hello", **options),
         claude.messages.create(messages=HELLO, max_tokens=60_000, **options),
     ]
-    (command,) = [p for p in pair.processes() if p.ppid() == psutil.Process().pid]
-    try:
-        command.send_signal(signal.SIGINT)
-        for stream in streams:
-            with pytest.raises((openai.APIError, anthropic.APIError), match="shutting down"):
-                for _ in stream:
-                    pass
-    finally:
-        launcher.close()
+    pair.command.send_signal(signal.SIGINT)
+    for stream in streams:
+        with pytest.raises((openai.APIError, anthropic.APIError), match="shutting down"):
+            list(stream)

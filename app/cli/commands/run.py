@@ -1,19 +1,15 @@
 """Check a config, then serve it until Ctrl-C or SIGTERM.
 
-This is `serve run` with three additions: mistakes are found before Ray starts, the config may
-leave out Serve's variables, and SIGTERM ends open requests as cleanly as Ctrl-C does.
+Beyond what `serve run` gives, it finds mistakes before Ray starts, keeps a cluster of its own on
+loopback, and drains on SIGTERM.
 """
 
 import argparse
 import copy
 import os
-import signal
-import tempfile
-import time
 from typing import Any
 
-import yaml
-
+from app.cli.options import positive_integer
 from app.config.document import ConfigFile, load_config
 from app.config.settings import Settings
 from app.ingress.access.keys import FILE_VARIABLE, Keys
@@ -25,26 +21,42 @@ RAY_VARIABLES = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` builds a second environment for workers
     "RAY_worker_niceness": "0",
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's controller calls one of Ray's
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+# Such a cluster has one node, so nothing need reach it from another.
+ON_LOOPBACK = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray obeys it on Linux too
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a file, or a shipped config's name")
     parser.add_argument("--address", help="a running Ray cluster to join; default $RAY_ADDRESS")
+    parser.add_argument(
+        "--drain-seconds",
+        type=positive_integer,
+        default=300,
+        metavar="N",
+        help="how long open requests get to end after SIGTERM; default %(default)s",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    for name, value in RAY_VARIABLES.items():
+    address = arguments.address or os.environ.get("RAY_ADDRESS") or "local"
+    for name, value in (RAY_VARIABLES | (ON_LOOPBACK if address == "local" else {})).items():
         os.environ.setdefault(name, value)
     if keys_file := os.environ.get(FILE_VARIABLE):
         os.environ[FILE_VARIABLE] = os.path.abspath(keys_file)
-    from app.launch import validation
+    from app.launch import launcher, validation  # Ray reads those variables at import
 
     config = with_defaults(load_config(arguments.config))
     for settings in validation.validate(config):
         _check_files(settings)
     validation.require_free_port(config)
-    _serve(config, arguments.address)
+    launcher.run(config, address, arguments.drain_seconds)
     return 0
 
 
@@ -67,31 +79,3 @@ def with_defaults(config: ConfigFile) -> ConfigFile:
 def _check_files(settings: Settings) -> None:
     Keys(share_cache=settings.share_cache_between_keys)
     load_vocabulary(settings.vocabulary_source, settings.model_family)
-
-
-def _serve(config: ConfigFile, address: str | None) -> None:
-    import click
-    import ray
-    from ray import serve
-    from ray.serve.scripts import cli
-
-    from app.launch import lifecycle
-
-    ray.init(address=address, namespace="serve")
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    try:
-        with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
-            yaml.safe_dump(config.document, file)
-            file.flush()
-            cli.main(["run", file.name, "--non-blocking"], standalone_mode=False)
-        lifecycle.wait_until_running(config)
-        print(*lifecycle.ready_lines(config), sep="\n", flush=True)
-        while True:
-            time.sleep(1)
-    except (KeyboardInterrupt, click.Abort):  # the second is Ctrl-C within Serve's command
-        print("Stopping.", flush=True)
-    finally:
-        lifecycle.end_requests(config)
-        serve.shutdown()
-        ray.shutdown()  # so that no worker's log follows the cause of a failure

@@ -8,7 +8,7 @@ from app.config.document import load_config
 from app.config.limits import Limits
 from app.config.prefill import PrefillSettings
 from app.config.settings import Settings, load_settings
-from app.config.shipped import config_names
+from app.config.shipped import config_names, config_text
 from app.config.stages import engine_stages
 from app.engine.vllm.arguments import plain_arguments
 from app.kimi.vocabulary import load_vocabulary
@@ -139,6 +139,15 @@ def test_the_family_is_detected(model, family):
 def test_an_unknown_family_is_asked_for():
     with pytest.raises(ConfigError, match=r"set args\.family"):
         load_settings({"model": "/models/latest"})
+
+
+def test_a_key_that_appears_twice_is_refused_but_one_may_replace_a_merged_one(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text(config_text("kimi").replace("    deploy", "      engine: {}\n    deploy"))
+    with pytest.raises(ConfigError, match=r"the key 'engine' twice, on lines \d+ and \d+"):
+        load_config(str(path))
+    path.write_text("a: &first {x: 1, itself: *first}\nb: {<<: *first, x: 2}")
+    assert load_config(str(path)).document["b"]["x"] == 2
 
 
 def test_the_manual_lists_every_key_and_config():

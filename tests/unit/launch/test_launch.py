@@ -1,11 +1,14 @@
 """Building the application, and which stages a change to `args` restarts. No cluster runs."""
 
+import os
 import re
 import socket
+from argparse import Namespace
 from concurrent.futures import Future
 from unittest import mock
 
 import pytest
+from ray._private.ray_constants import ENABLE_RAY_CLUSTERS_ENV_VAR
 from ray.serve._private.build_app import build_app
 from ray.serve._private.config import DeploymentConfig
 from ray.serve._private.controller import ServeController
@@ -13,12 +16,14 @@ from ray.serve._private.default_impl import get_controller_impl
 from ray.serve._private.deploy_utils import get_deploy_args
 from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
 
+from app.cli.commands import run
 from app.cli.commands.run import with_defaults
+from app.cluster.ray_compat import parse_serve_run
 from app.config.document import ConfigFile
 from app.config.limits import Limits
 from app.config.settings import Settings, load_settings
 from app.config.stages import LIVE_ENGINE_KEYS, RESTART_KEYS, Stage
-from app.launch import controller, lifecycle, validation
+from app.launch import controller, environment, status, validation
 from app.launch.environment import BOOTSTRAP
 from app.main import build
 from app.protocol.errors import ConfigError
@@ -123,21 +128,21 @@ def test_a_busy_port_is_named():
     validation.require_free_port(config)
 
 
-def status(state, message):
+def overview(state, message):
     return ApplicationStatusOverview(state, message, last_deployed_time_s=0, deployments={})
 
 
 def test_a_failure_that_may_pass_is_left_to_serves_retries_and_then_reported():
     message = "Error:\nTraceback:\n  File x\ntorch.OutOfMemoryError: CUDA out of memory.\n"
-    lifecycle.raise_if_failed(status(ApplicationStatus.DEPLOYING, message))
+    status.raise_if_failed(overview(ApplicationStatus.DEPLOYING, message))
     with pytest.raises(ConfigError, match=r"OutOfMemoryError: CUDA out of memory\.$"):
-        lifecycle.raise_if_failed(status(ApplicationStatus.DEPLOY_FAILED, message))
+        status.raise_if_failed(overview(ApplicationStatus.DEPLOY_FAILED, message))
 
 
 def test_a_config_error_is_reported_at_once_with_all_its_lines():
     message = "Traceback:\n  File x\napp.protocol.errors.ConfigError: no driver\n- no compiler\n"
     with pytest.raises(ConfigError, match=r"^no driver\n- no compiler$"):
-        lifecycle.raise_if_failed(status(ApplicationStatus.DEPLOYING, message))
+        status.raise_if_failed(overview(ApplicationStatus.DEPLOYING, message))
 
 
 def test_serves_controller_shuts_down_only_after_the_requests_have_ended():
@@ -145,12 +150,54 @@ def test_serves_controller_shuts_down_only_after_the_requests_have_ended():
     actor = actor_class.__new__(actor_class)
     with (
         mock.patch.object(ServeController, "shutdown") as shutdown,
-        mock.patch.object(controller, "_on_this_node") as task,
+        mock.patch.object(controller, "_end_requests") as task,
+        mock.patch.object(controller, "on_this_node", dict),
     ):
-        task().remote().future.return_value = ending
+        task.options().remote().future.return_value = ending
         controller._end_requests_before_shutdown(ConfigFile("a", SHORTEST))
         actor.shutdown()
         shutdown.assert_not_called()
         ending.set_result(None)
         actor.shutdown()
         shutdown.assert_called_once_with(actor)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["a.yaml"], ("a.yaml", True)),
+        (["--address", "b.yaml", "a.yaml", "--non-blocking"], ("a.yaml", False)),
+    ],
+)
+def test_serve_runs_arguments_are_read_as_it_reads_them(arguments, expected):
+    assert parse_serve_run(arguments) == expected
+
+
+@pytest.mark.parametrize(("address", "is_on_loopback"), [(None, True), ("head:6379", False)])
+def test_run_keeps_only_a_cluster_of_its_own_on_loopback(address, is_on_loopback):
+    with (
+        mock.patch.dict(os.environ, clear=True),
+        mock.patch.object(run, "_check_files"),
+        mock.patch.object(validation, "require_free_port"),
+        mock.patch("app.launch.launcher.run") as launch,
+    ):
+        run.run(Namespace(config="replay", address=address, drain_seconds=1))
+        assert (os.environ.get(ENABLE_RAY_CLUSTERS_ENV_VAR) == "0") == is_on_loopback
+    assert launch.call_args.args[1] == (address or "local")
+
+
+def test_a_variable_that_the_operator_set_keeps_its_value():
+    with mock.patch.dict(os.environ, RAY_SERVE_HAPROXY_NBTHREAD="4"):
+        environment.apply()
+        assert os.environ["RAY_SERVE_HAPROXY_NBTHREAD"] == "4"
+        assert os.environ["RAY_SERVE_ENABLE_HA_PROXY"] == "1"
+
+
+def test_haproxys_folder_is_refused_if_others_can_enter_it_or_it_is_a_link(tmp_path):
+    folder = environment.private_folder(tmp_path / "own")
+    (tmp_path / "link").symlink_to(folder)
+    with pytest.raises(PermissionError):
+        environment.private_folder(tmp_path / "link")
+    folder.chmod(0o755)
+    with pytest.raises(PermissionError):
+        environment.private_folder(folder)
