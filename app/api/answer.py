@@ -50,7 +50,8 @@ class Format(NamedSchema):
                 filter(None, [named.description, str(schema.get("description", ""))])
             )
             schema = schema | {"description": "\n".join(texts)}
-        return AnswerFormat(schema, named.strict, where)
+        is_anthropics = where.startswith("output_")  # which has no `strict`, and always is
+        return AnswerFormat(schema, is_anthropics or named.strict, where)
 
 
 class FormatHolder(RequestModel):
@@ -95,4 +96,4 @@ class AnswerFields(RequestModel):
 
 def _bare(schema: object, where: str) -> AnswerFormat:
     value = body.parse_json(schema.encode()) if isinstance(schema, str) else schema
-    return AnswerFormat(body.validate(Json, value, where), where=where)
+    return AnswerFormat(body.validate(Json, value, where), True, where)

@@ -34,12 +34,11 @@ def check_request(request: Request, limits: Limits) -> None:
         raise invalid("messages", "a partial message holds only text and reasoning")
     if prefix and prefix.parts and answer:
         raise invalid(answer.where, "cannot be combined with a partial message's content")
-    if (sampling.ignore_eos or sampling.min_tokens) and (
+    if sampling.ignore_eos and (
         answer or conversation.tool_choice == "required" or conversation.allowed_tools is not None
     ):
-        field = "ignore_eos" if sampling.ignore_eos else "min_tokens"
         raise invalid(
-            field, "cannot be combined with a forced call, allowed_tools or a JSON answer"
+            "ignore_eos", "cannot be combined with a forced call, allowed_tools or a JSON answer"
         )
     _check_tools(conversation, limits, request.adaptations)
 

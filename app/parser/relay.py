@@ -1,12 +1,15 @@
 """One request in the Parser: an Engine's items in, the Ingress's items out."""
 
+import asyncio
 import time
 from array import array
 
 from msgspec.structs import replace
 
 from app.parser import journal
+from app.parser.holdback import Holdback
 from app.parser.reply import Reply
+from app.parser.strict import StrictValues
 from app.protocol.messages import Generation, Job
 from app.protocol.progress import Wait
 from app.protocol.stream import (
@@ -24,6 +27,9 @@ from app.protocol.stream import (
 from app.transport.inbox import Stream
 from app.transport.outbox import Sender
 
+# The server's repetition guard ends no call before this length: a file may be all the same row.
+SPARED_CALL_TOKENS = 48_000
+
 
 class Relay:
     """It outlives any one Engine, and keeps the tokens from which the next one resumes."""
@@ -37,6 +43,10 @@ class Relay:
         self._arrived, self._admission_wait_s = time.monotonic(), 0.0
         for event in journal.events(earlier):
             self._apply(event)
+        self._strict = StrictValues(job, reply)
+        self._holdbacks: dict[int, Holdback] = {}
+        for choice in reply.unfinished if job.reply.strict else ():
+            self._drop_unreleased(choice)
 
     @property
     def generated_tokens(self) -> int:
@@ -47,14 +57,17 @@ class Relay:
         return not self._reply.unfinished
 
     def remaining(self) -> Generation:
-        """The choices that are unfinished, each with its tokens so far."""
+        """For the next attempt: the choices that are unfinished, each with its tokens so far."""
+        for index, holdback in self._holdbacks.items():
+            if holdback.unchecked:  # it was rejected, or its check ended with the last attempt
+                self._drop_unreleased(index)
         generation = self._job.generation
         choices = [
-            replace(choice, generated=self._generated[choice.index].tolist())
+            replace(choice, generated=self._tokens_so_far(choice.index))
             for choice in generation.choices
             if choice.index in self._reply.unfinished
         ]
-        return replace(generation, choices=choices)
+        return self._strict.varied(replace(generation, choices=choices))
 
     def note_waiting(self, open_reply: bool) -> None:
         """With `open_reply` the client gets its 200, after which it can be sent keep-alives."""
@@ -69,9 +82,7 @@ class Relay:
     def receive(self, item: ToParser, engine: Stream[ToParser]) -> None:
         if type(item) is Step:
             if item.choice in self._reply.unfinished:  # a stop string ends it before vLLM does
-                self._forward(item)
-                if item.choice not in self._reply.unfinished:
-                    self._end_choice(item.choice, engine)
+                self._step(item, engine)
         # An Engine that resumes the request repeats these two, which are passed on only once.
         elif type(item) is Admitted:
             self.admissions += 1
@@ -83,6 +94,61 @@ class Relay:
             waits = {Wait.ADMISSION: self._admission_wait_s, **item.waits}
             self._ingress.send(FirstToken(self._ingress.stream, item.cached_tokens, waits))
             self._forward(item)
+
+    def _step(self, step: Step, engine: Stream[ToParser]) -> None:
+        choice, holdback = step.choice, self._holdbacks.get(step.choice)
+        if step.finish == "repetition" and self._job.reply.spares_repetitive_calls:
+            self._step(replace(step, finish=None), engine)
+            parser = holdback.parser if holdback else self._reply.parsers[choice]
+            if parser.done:
+                return
+            if 0 < parser.call_tokens < SPARED_CALL_TOKENS:
+                return self._start_again(engine)  # vLLM counts only one attempt's repeats
+            step = Step(step.stream, choice, [], step.finish)
+        if holdback is None:
+            return self._deliver(step, engine)
+        holdback.push(step)
+        if not holdback.unchecked:
+            self._release(choice, engine)
+
+    def _release(self, choice: int, engine: Stream[ToParser]) -> None:
+        holdback = self._holdbacks[choice]
+        if step := holdback.release():
+            self._deliver(step, engine)
+        if holdback.unchecked:
+            check = asyncio.create_task(self._check(choice, engine))
+            engine.ended.add_done_callback(lambda _: check.cancel())
+
+    async def _check(self, choice: int, engine: Stream[ToParser]) -> None:
+        unchecked = self._holdbacks[choice].unchecked
+        try:
+            while unchecked:
+                if not await self._strict.accepts(choice, unchecked[0]):
+                    return self._start_again(engine)
+                if engine.ended.done():
+                    return
+                unchecked.popleft()
+            self._release(choice, engine)
+        except Exception as error:
+            engine.fail(error)
+
+    def _drop_unreleased(self, choice: int) -> None:
+        self._holdbacks[choice] = self._strict.holdback(choice, self._generated[choice])
+
+    def _tokens_so_far(self, choice: int) -> list[int]:
+        holdback = self._holdbacks.get(choice)
+        return self._generated[choice].tolist() + (holdback.tokens if holdback else [])
+
+    def _start_again(self, engine: Stream[ToParser]) -> None:
+        """Ends this attempt. The next goes to the same Engine, which has its prefix cached."""
+        for choice in self._reply.unfinished:
+            engine.send(ChoiceEnded(engine.address.stream, choice, called_tool=True))
+        engine.end(Outcome.DONE)
+
+    def _deliver(self, step: Step, engine: Stream[ToParser]) -> None:
+        self._forward(step)
+        if step.choice not in self._reply.unfinished:
+            self._end_choice(step.choice, engine)
 
     def _forward(self, event: JournalEvent) -> None:
         data, usage, ingress = self._apply(event), self._reply.usage, self._ingress
@@ -120,5 +186,6 @@ class Relay:
         reply, ingress = self._reply, self._ingress
         engine.send(ChoiceEnded(engine.address.stream, choice, reply.called_tool(choice)))
         if not reply.unfinished:
-            ingress.send(Completed(ingress.stream, reply.usage, reply.calls(), reply.finishes))
+            calls = [("resampled", "schema")] * self._strict.rejected_calls + reply.calls()
+            ingress.send(Completed(ingress.stream, reply.usage, calls, reply.finishes))
             engine.end(Outcome.DONE)

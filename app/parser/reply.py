@@ -14,9 +14,11 @@ from app.kimi.output.stops import StopRules
 from app.kimi.output.toolset import Toolset
 from app.kimi.vocabulary import load_vocabulary
 from app.protocol.events import Event, Kind, Logprob, Usage
+from app.protocol.grammar import ANSWER
 from app.protocol.reply_spec import ReplySpec
 from app.protocol.stream import Step, TokenLogprobs
 from app.util.cache import Cache
+from app.util.children import Children, preload
 
 MAX_EVENT_CHARS = 8_192  # at six bytes per character, an SSE line stays under 64 KiB
 
@@ -29,6 +31,8 @@ class ReplyResources:
         self.vocabulary = load_vocabulary(settings.vocabulary_source, settings.model_family)
         self._budget = settings.limits.schema_expansion
         self._toolsets: Cache[bytes, Toolset] = Cache(64 << 20)
+        preload("app.schema.strict")
+        self.validators = Children(per_key=2, in_all=8)
 
     def toolset(self, source: bytes) -> Toolset:
         tools = self._toolsets.get(source)
@@ -43,9 +47,9 @@ class Reply:
 
     def __init__(self, shared: ReplyResources, spec: ReplySpec) -> None:
         self._spec, self._vocabulary, self._api = spec, shared.vocabulary, APIS[spec.api]
-        self.usage = Usage()
+        self.shared, self.usage = shared, Usage()
         self._writer = self._api.writer(spec, self.usage)
-        self.parsers = [self._parser(shared, choice) for choice in range(spec.n)]
+        self.parsers = [self.new_parser(choice) for choice in range(spec.n)]
         self._unechoed = set(range(spec.n if spec.echoed_prompt else 0))
         self.unfinished = set(range(spec.n))
         self.finishes: list[str] = []  # how each choice ended
@@ -109,7 +113,8 @@ class Reply:
             return write(choice, events[0])
         return b"".join(write(choice, part) for event in events for part in _split(event))
 
-    def _parser(self, shared: ReplyResources, choice: int) -> TokenReader:
+    def new_parser(self, choice: int) -> TokenReader:
+        shared = self.shared
         spec, format, vocabulary = self._spec, shared.format, shared.vocabulary
         stop = StopRules(spec.stop, ignore_eos=spec.ignore_eos, min_tokens=spec.min_tokens)
         if self._api.is_raw:
@@ -123,6 +128,7 @@ class Reply:
             ids=CallIds(spec.history_ids, f"{spec.id}:{choice}", opaque=not native_ids),
             max_calls=spec.max_calls,
             stop=stop,
+            answer=shared.toolset(spec.answer).shape(ANSWER) if spec.answer else None,
         )
 
     def _echo(self, step: Step) -> bytes:

@@ -26,3 +26,6 @@ class ReplySpec(Struct):
     ignore_eos: bool = False
     min_tokens: int = 0
     echoed_prompt: bytes = b""  # 32-bit token ids
+    answer: bytes = b""  # JSON: the answer's schema, under the name ANSWER
+    strict: list[str] = []  # the tools, and the ANSWER, that may never be delivered invalid
+    spares_repetitive_calls: bool = False  # true unless the request has its own repetition guard

@@ -20,7 +20,7 @@ from app.kimi.vocabulary import load_vocabulary
 from app.protocol.adaptations import Adaptation
 from app.protocol.conversation import Conversation, Json, Message, Request, Sampling
 from app.protocol.errors import ApiError, ErrorCode, invalid, over_limit
-from app.protocol.grammar import GrammarSpec
+from app.protocol.grammar import ANSWER, GrammarSpec
 from app.protocol.messages import Choice, Generation, Job, Submission
 from app.protocol.reply_spec import ReplySpec
 from app.renderer.affinity import conversation_affinity, raw_affinity
@@ -53,7 +53,7 @@ class JobBuilder:
         self._check_model(request.model)
         constraints = self.constraints(request)
         enforced = constraints
-        if _outlasts_its_turn(request.sampling) and constraints.need_grammar:
+        if request.sampling.ignore_eos and constraints.need_grammar:  # which would force a stop
             request.adaptations.record(Adaptation.GRAMMAR_DROPPED)
             enforced = TurnConstraints(constraints.start, tools=[])
         salt, key_name = _salt(submission, request), submission.context.caller.name
@@ -162,6 +162,10 @@ class JobBuilder:
         may_call = tools and conversation.tool_choice != "none" and conversation.allowed_tools != []
         if request.options.token_ids:
             request.options.prompt_token_ids = array("i", self._model_ids(prompt)).tobytes()
+        answer, strict = conversation.answer_format, [tool.name for tool in tools if tool.strict]
+        schema = None if answer is None else answer.schema
+        if answer and answer.strict and schema is not None:
+            strict.append(ANSWER)
         return ReplySpec(
             id=submission.context.id,
             api=submission.api,
@@ -175,6 +179,9 @@ class JobBuilder:
             tools=encode({tool.name: tool.parameters for tool in tools}),
             max_calls=(None if conversation.parallel_calls else 1) if may_call else 0,
             history_ids=_call_ids(messages) if request.options.native_call_ids else [],
+            answer=b"" if schema is None else encode({ANSWER: schema}),
+            strict=strict,
+            spares_repetitive_calls=request.sampling.repetition_detection is None,
             stop=request.stop,
             uncounted_tokens=prompt.uncounted_tokens,
             ignore_eos=request.sampling.ignore_eos,
@@ -244,8 +251,3 @@ def _salt(submission: Submission, request: Request) -> str:
     if not request.cache_salt:
         return salt
     return blake2b(encode([salt, request.cache_salt]), digest_size=16).hexdigest()
-
-
-def _outlasts_its_turn(sampling: Sampling) -> bool:
-    """Whether generation goes on where a grammar would allow only the stop token."""
-    return sampling.ignore_eos or sampling.min_tokens > 0

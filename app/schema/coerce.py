@@ -1,4 +1,5 @@
-"""Turning `"640"` into `640` where the schema wants a number, while the arguments stream.
+"""Turning `"640"` into `640` where the schema wants a number, while the arguments stream, and
+leaving out an optional member that is null though it may not be.
 
 The scanner follows the JSON's structure and passes every byte on unchanged, except for a value
 that cannot fit as it stands: that one is held to its end, and replaced if nothing is lost by it.
@@ -36,14 +37,20 @@ class Shape:
         self.listed_strings = {value for values in strings for value in values or ()}
         self.keeps_strings = None in strings or self.types <= {"string"}
         self.quotes_numbers = bool(strings) and not self.types & {"number", "integer"}
+        self._optional = {k for b in self._branches for k in b.properties.keys() - b.required}
+        self.has_optional_keys = bool(self._optional)
         self._members: dict[str | int | None, Shape] = {}
 
     @cached_property
     def _named(self) -> set[str | int]:
         return {key for b in self._branches for key in (*b.properties, *range(len(b.prefix)))}
 
+    def omits_null(self, key: str) -> bool:
+        return key in self._optional and "null" not in self.member(key).types
+
     def member(self, key: str | int) -> "Shape":
-        slot = key if key in self._named else -1 if isinstance(key, int) else None
+        is_distinct = key in self._named or any(b.key_patterns for b in self._branches)
+        slot = key if is_distinct else -1 if isinstance(key, int) else None
         if slot not in self._members:
             kind = "array" if isinstance(key, int) else "object"
             owners: list[Branch] = [b for b in self._branches if b.type == kind]
@@ -68,6 +75,8 @@ class Coercer:
         self._step: _Step = self._value
         self._held: list[str] = []
         self._out: list[str] = []
+        self._undecided: int | None = None  # where in `_out` a member begins that may be left out
+        self._has_no_member = False  # true of the open object, until one is kept
         self._escaped = False
         self._streaming = False  # inside a string that passes through
         self._started = False
@@ -78,15 +87,18 @@ class Coercer:
         position = 0
         while position < len(text):
             position = self._step(text, position)
-        out = "".join(self._out)
-        self._out.clear()
+        if self._step == self._rest:
+            self._undecided = None
+        out = "".join(self._out[: self._undecided])
+        del self._out[: self._undecided]
+        self._undecided = self._undecided and 0
         return out
 
     def close(self, cut: bool) -> str:
         """What was held back. Blank arguments become `{}`, unless the turn was cut short."""
         if not self._started:
             return "" if cut else "{}"
-        return "" if self._step == self._rest else "".join(self._held)
+        return "" if self._step == self._rest else "".join(self._out + self._held)
 
     def _skip_space(self, text: str, start: int) -> int:
         end = start
@@ -101,6 +113,8 @@ class Coercer:
         if char in _SPACE:
             return self._skip_space(text, position)
         self._started = True
+        if char != "n":
+            self._undecided = None
         if char == '"' and not self._shape.keeps_strings:
             self._held, self._step = ['"'], self._doubtful_string
             return position + 1
@@ -111,7 +125,10 @@ class Coercer:
             self._streaming, self._step = True, self._string
         elif char == "{":
             self._open.append((self._shape, None))
-            self._step = self._key
+            self._out.append(char)
+            self._has_no_member = True
+            self._begin_member()
+            return position + 1
         elif char == "[":
             self._open.append((self._shape, 0))
             self._shape = self._shape.member(0)
@@ -121,8 +138,16 @@ class Coercer:
         self._out.append(char)
         return position + 1
 
-    def _end_value(self) -> None:
-        self._held = []
+    def _begin_member(self) -> None:
+        if self._open[-1][0].has_optional_keys:
+            self._undecided = len(self._out)
+        if not self._has_no_member:
+            self._out.append(",")
+        self._step = self._key
+
+    def _end_value(self, kept: bool = True) -> None:
+        self._held, self._undecided = [], None
+        self._has_no_member &= not kept
         self._step = self._after_value if self._open else self._rest
 
     def _after_value(self, text: str, position: int) -> int:
@@ -137,7 +162,8 @@ class Coercer:
             self._step = self._rest
             return position
         elif count is None:
-            self._step = self._key
+            self._begin_member()
+            return position + 1
         else:
             self._open[-1] = container, count + 1
             self._shape, self._step = container.member(count + 1), self._value
@@ -176,10 +202,16 @@ class Coercer:
 
     def _literal(self, text: str, position: int) -> int:
         end = _LITERAL.match(text, position).end()  # type: ignore[union-attr]
-        hold = self._shape.quotes_numbers
+        hold = self._shape.quotes_numbers or self._undecided is not None
         (self._held if hold else self._out).append(text[position:end])
-        if end < len(text):
-            source = "".join(self._held)
+        if end == len(text):
+            return end
+        source = "".join(self._held)
+        if source == "null" and self._undecided is not None:
+            del self._out[self._undecided :]
+            self.changed = True
+            self._end_value(kept=False)
+        else:
             self._replace(source, f'"{source}"' if _NUMBER.fullmatch(source) else None)
         return end
 
@@ -224,10 +256,14 @@ class Coercer:
         self._out.append(text[position:end])
         self._key_parts.append(text[position:end])
         if closed:
+            container = self._open[-1][0]
             try:
-                self._shape = self._open[-1][0].member(json.loads("".join(self._key_parts)))
+                key = json.loads("".join(self._key_parts))
+                self._shape, may_go = container.member(key), container.omits_null(key)
             except ValueError:
-                self._shape = FREE
+                self._shape, may_go = FREE, False
+            if not may_go:
+                self._undecided = None
             self._step = self._colon
         return end
 

@@ -8,13 +8,21 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from fractions import Fraction
+from functools import lru_cache, reduce
+from itertools import compress, product
 from typing import Any, NamedTuple
-from urllib.parse import unquote
+
+from jsonschema_rs import Draft202012Validator, RegexOptions
 
 from app.protocol.conversation import Json
+from app.schema.references import References
 
 TYPES = ("string", "number", "boolean", "null", "array", "object")
 Node = Any  # a subschema as the caller wrote it: an object, a boolean, or malformed JSON
+Matches = tuple[bool, ...]  # whether a key matches each of an object's key patterns
+MAX_KEY_PATTERNS = 4  # every combination of them has a schema of its own
+_KEY_PATTERN_COST = 100  # of the budget: compiling one can take as long as that many nodes
 
 
 class Bound(NamedTuple):
@@ -25,11 +33,9 @@ class Bound(NamedTuple):
 
 
 _UNENFORCED = {
-    "multipleOf": "number",
     "uniqueItems": "array",
     "contains": "array",
     "unevaluatedItems": "array",
-    "patternProperties": "object",
     "propertyNames": "object",
     "dependencies": "object",
     "dependentRequired": "object",
@@ -53,6 +59,7 @@ class Branch:
     values: list[Any] | None = None  # from `enum` and `const`
     low: Bound | None = None
     high: Bound | None = None
+    step: Fraction | None = None  # from `multipleOf`
     min_size: int = 0  # characters, items or properties
     max_size: int | None = None
     patterns: tuple[str, ...] = ()
@@ -60,7 +67,14 @@ class Branch:
     required: tuple[str, ...] = ()
     prefix: tuple[Node, ...] = ()
     rest: Node = None  # other items or properties; None where the schema says nothing
+    key_patterns: tuple[str, ...] = ()
+    patterned: dict[Matches, Node] = field(default_factory=dict)  # for keys that match any
     unenforced: frozenset[str] = frozenset()
+
+    @property
+    def undeclared(self) -> dict[Matches, Node]:
+        """The schemas of the keys that are not in `properties`."""
+        return self.patterned | {(False,) * len(self.key_patterns): self.rest}
 
     def member(self, key: str | int) -> Node:
         """The schema of one property or item."""
@@ -68,10 +82,14 @@ class Branch:
             return self.properties[key]
         if isinstance(key, int) and key < len(self.prefix):
             return self.prefix[key]
+        if isinstance(key, str) and any(matches := _matches(self.key_patterns, key)):
+            return self.patterned[matches]
         return True if self.rest is None else self.rest
 
 
 ANYTHING = [Branch(name) for name in TYPES]
+NULL = Branch("null")
+_UNRESOLVED = [Branch(name, unenforced=frozenset({"$ref"})) for name in TYPES]
 
 
 def type_of(value: Any) -> str:
@@ -85,7 +103,15 @@ class Schema:
     With `find_overlaps`, a `oneOf` whose members may overlap is marked as unenforced.
     """
 
-    def __init__(self, root: Json, budget: int, *, find_overlaps: bool = False) -> None:
+    def __init__(
+        self,
+        root: Json,
+        budget: int,
+        *,
+        find_overlaps: bool = False,
+        references: References | None = None,
+    ) -> None:
+        self._references = references or References(root)
         self._find_overlaps = find_overlaps
         self.root = root
         self.budget = budget
@@ -117,16 +143,43 @@ class Schema:
         return self._branches[id(node)]
 
     def _expand(self, node: Json) -> list[Branch]:
-        result = list(_own_branches(node))
+        result = [self._with_key_patterns(branch, node) for branch in _own_branches(node)]
         self.spend()
         for others in self._conditions(node):
             self.spend(sum(a.type == b.type for a in result for b in others))
             result = [both for a in result for b in others if (both := self._intersect(a, b))]
+        if node.get("nullable") is True:  # OpenAPI's way to add null to a type
+            result = [branch for branch in result if branch.type != "null"] + [NULL]
         return result
+
+    def _with_key_patterns(self, branch: Branch, node: Json) -> Branch:
+        schemas = node.get("patternProperties")
+        if branch.type != "object" or not schemas or not isinstance(schemas, dict):
+            return branch
+        patterns = tuple(schemas)
+        self.spend(_KEY_PATTERN_COST * len(patterns[:MAX_KEY_PATTERNS]) + len(branch.properties))
+        if len(patterns) > MAX_KEY_PATTERNS or not all(map(_key_matcher, patterns)):
+            return replace(branch, rest=True, unenforced=branch.unenforced | {"patternProperties"})
+
+        def meeting(matches: Matches, declared: Node = True) -> Node:
+            return reduce(self._all_of, compress(schemas.values(), matches), declared)
+
+        combinations = product((True, False), repeat=len(patterns))
+        return replace(
+            branch,
+            properties={
+                key: meeting(_matches(patterns, key), declared)
+                for key, declared in branch.properties.items()
+            },
+            rest=True if branch.rest is None else branch.rest,
+            key_patterns=patterns,
+            patterned={matches: meeting(matches) for matches in combinations if any(matches)},
+        )
 
     def _conditions(self, node: Json) -> Iterator[list[Branch]]:
         if isinstance(node.get("$ref"), str):
-            yield self.branches(self._resolve(node["$ref"]))
+            target = self._references.target(node)
+            yield _UNRESOLVED if target is None else self.branches(target)
         for member in _list(node, "allOf"):
             yield self.branches(member)
         if members := _list(node, "anyOf"):
@@ -148,20 +201,6 @@ class Schema:
             for b in earlier
         )
 
-    def _resolve(self, reference: str) -> Node:
-        """Only pointers into this schema are followed. Anything else is left free."""
-        base, _, pointer = reference.partition("#")
-        if base not in ("", self.root.get("$id")) or pointer[:1] not in ("", "/"):
-            return True
-        node: Any = self.root
-        for step in unquote(pointer).split("/")[1:]:
-            step = step.replace("~1", "/").replace("~0", "~")
-            try:
-                node = node[int(step) if isinstance(node, list) else step]
-            except (LookupError, TypeError, ValueError):
-                return True
-        return node
-
     def _disjoint(self, a: Branch, b: Branch) -> bool:
         """Whether no value fits both, as far as types and discriminators show."""
         if self._intersect(a, b) is None:
@@ -182,11 +221,12 @@ class Schema:
                 return None
         places = range(max(len(a.prefix), len(b.prefix)))
         self.spend((len(a.properties) + len(b.properties)) // 8)
-        return Branch(
+        both = Branch(
             type=a.type if a.type == b.type else "integer",
             values=values,
             low=max(filter(None, (a.low, b.low)), default=None),
             high=min(filter(None, (a.high, b.high)), key=_upper_order, default=None),
+            step=common_multiple(a.step, b.step) if a.step and b.step else a.step or b.step,
             min_size=max(a.min_size, b.min_size),
             max_size=min((s for s in (a.max_size, b.max_size) if s is not None), default=None),
             patterns=tuple(dict.fromkeys(a.patterns + b.patterns)),
@@ -199,6 +239,19 @@ class Schema:
             rest=b.rest if a.rest is None else self._all_of(a.rest, b.rest),
             unenforced=a.unenforced | b.unenforced,
         )
+        return self._join_key_patterns(both, a, b) if a.key_patterns or b.key_patterns else both
+
+    def _join_key_patterns(self, both: Branch, a: Branch, b: Branch) -> Branch:
+        patterns = a.key_patterns + b.key_patterns
+        if len(patterns) > MAX_KEY_PATTERNS:
+            return replace(both, rest=True, unenforced=both.unenforced | {"patternProperties"})
+        self.spend(2 ** len(patterns))
+        patterned = {
+            in_a + in_b: self._all_of(True if left is None else left, right)
+            for (in_a, left), (in_b, right) in product(a.undeclared.items(), b.undeclared.items())
+            if any(in_a + in_b)
+        }
+        return replace(both, key_patterns=patterns, patterned=patterned)
 
     def _all_of(self, a: Node, b: Node) -> Node:
         """One node for each set of terms, so that recursive intersections stay finite."""
@@ -212,6 +265,25 @@ class Schema:
         return node
 
 
+def common_multiple(a: Fraction, b: Fraction) -> Fraction:
+    return Fraction(math.lcm(a.numerator, b.numerator), math.gcd(a.denominator, b.denominator))
+
+
+@lru_cache(256)
+def _key_matcher(pattern: str) -> Draft202012Validator | None:
+    """It runs in linear time, or is None: Python's `re` could take exponential time."""
+    linear = RegexOptions(size_limit=1 << 18, dfa_size_limit=1 << 18)
+    try:
+        return Draft202012Validator({"pattern": pattern}, pattern_options=linear)
+    except ValueError:
+        return None
+
+
+def _matches(patterns: tuple[str, ...], key: str) -> Matches:
+    key = key.encode(errors="replace").decode()  # half a surrogate pair
+    return tuple(bool((m := _key_matcher(pattern)) and m.is_valid(key)) for pattern in patterns)
+
+
 def _upper_order(bound: Bound) -> tuple[Decimal, bool]:
     return bound.value, not bound.exclusive
 
@@ -220,7 +292,9 @@ def _own_branches(node: Json) -> Iterator[Branch]:
     """What a node's own keywords allow, without its references and unions."""
     stated = node.get("type")
     names = [n for n in (*TYPES, "integer") if n in (stated if type(stated) is list else [stated])]
-    values = [node["const"]] if "const" in node else _list(node, "enum") or None
+    values = node["enum"] if isinstance(node.get("enum"), list) else None
+    if "const" in node:
+        values = [node["const"]] if values is None or node["const"] in values else []
     for name in names or TYPES:
         base = "number" if name == "integer" else name
         fitting = None if values is None else [v for v in values if type_of(v) == base]
@@ -236,7 +310,9 @@ def _own_branches(node: Json) -> Iterator[Branch]:
 
 def _constraints(node: Json, kind: str) -> dict[str, Any]:
     if kind == "number":
+        step = node.get("multipleOf", 0)
         return {
+            "step": Fraction(repr(step)) if is_number(step) and step > 0 else None,
             "low": max(_bounds(node, "minimum", "exclusiveMinimum"), default=None),
             "high": min(
                 _bounds(node, "maximum", "exclusiveMaximum"), key=_upper_order, default=None
@@ -256,7 +332,7 @@ def _constraints(node: Json, kind: str) -> dict[str, Any]:
         return _sizes(node, "Properties") | {
             "properties": properties if isinstance(properties, dict) else {},
             "required": tuple(dict.fromkeys(k for k in _list(node, "required") if type(k) is str)),
-            "rest": True if "patternProperties" in node else node.get("additionalProperties"),
+            "rest": node.get("additionalProperties"),
         }
     return {}
 

@@ -1,6 +1,7 @@
-"""Checking a value against a schema, in bounded time whatever the schema."""
+"""A partial check of a value against a schema, in bounded time whatever the schema."""
 
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from app.schema.normalize import ANYTHING, Branch, Schema, is_number, type_of
@@ -54,6 +55,7 @@ def _in_range(branch: Branch, number: Decimal) -> bool:
     low, high = branch.low, branch.high
     return (
         (branch.type != "integer" or number == number.to_integral_value())
+        and not (branch.step and Fraction(number) % branch.step)
         and (low is None or (number > low.value if low.exclusive else number >= low.value))
         and (high is None or (number < high.value if high.exclusive else number <= high.value))
     )

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 
 from app.kimi.formats import Format, State, escape_attribute
-from app.kimi.grammar.members import Members, MemberSyntax
+from app.kimi.grammar.members import MemberSyntax
+from app.kimi.grammar.patterns import OtherKey
 from app.kimi.grammar.rules import Ref, Rules, Symbols, literal
 from app.kimi.grammar.strings import IN_ATTRIBUTE, RAW
 from app.kimi.grammar.values import Values
-from app.schema.normalize import Branch, Node
+from app.schema.normalize import Branch
 
 
 class Syntax:
@@ -59,12 +60,12 @@ class Syntax:
     def _with_elements(self, name: str, values: Values, arguments: Branch) -> Symbols:
         values.unenforced |= arguments.unenforced | ({"enum"} if arguments.values else set())
 
-        def element(key: str | frozenset[str], node: Node) -> Iterator[Symbols]:
+        def element(key: str | OtherKey, branches: list[Branch]) -> Iterator[Symbols]:
             if isinstance(key, str):
                 named = literal(f' key="{escape_attribute(key)}"')
-            else:
-                named = self._rules.terminal(IN_ATTRIBUTE.other_than(key, prefix=" key="))
-            for branch in values.schema.branches(node):
+            elif not (named := values.other_key(key, IN_ATTRIBUTE, prefix=" key=") or ""):
+                return
+            for branch in branches:
                 kind = "number" if branch.type == "integer" else branch.type
                 yield [
                     *self._edge(State.CALL, State.VALUE, named, literal(f' type="{kind}"')),
@@ -78,7 +79,7 @@ class Syntax:
             literal(f' tool="{escape_attribute(name)}"'),
             '/ index="[1-9][0-9]{0,3}"/',
             self._edge(State.TOOLS, State.CALL)[-1],
-            Members(self._rules, arguments, syntax, values.unenforced).rule(),
+            values.members(arguments, syntax),
         ]
 
     def _raw_string(self, values: Values, branch: Branch) -> Ref:

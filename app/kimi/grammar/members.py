@@ -7,8 +7,9 @@ been written, and two counters.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from app.kimi.grammar.patterns import OtherKey
 from app.kimi.grammar.rules import Ref, Rules, Symbols
-from app.schema.normalize import Branch, Node
+from app.schema.normalize import NULL, Branch, Schema
 
 MAX_COUNT = 1_000  # the largest count of items or properties that is enforced
 TRACKED_KEYS = 52
@@ -16,10 +17,21 @@ EARLY_EXTRAS = 3  # undeclared keys before the last required one, so that a mode
 _OPTIONAL_COUNT, _EARLY_COUNT = "[52:62]", "[62:64]"
 
 
+# With these, a schema may need keys that its `properties` do not list.
+_MAY_ADD_KEYS = {
+    "if",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "$dynamicRef",
+    "$ref",
+}
+
+
 @dataclass(frozen=True)
 class MemberSyntax:
-    # The ways to write a member, given its key (or the keys that it must not be) and its schema.
-    member: Callable[[str | frozenset[str], Node], Iterator[Symbols]]
+    # The ways to write a member, given its key and what its value may be.
+    member: Callable[[str | OtherKey, list[Branch]], Iterator[Symbols]]
     separator: Symbols
     end: Symbols
     empty_end: Symbols  # of an object with no members
@@ -36,15 +48,23 @@ def enforced_count(
 
 class Members:
     def __init__(
-        self, rules: Rules, branch: Branch, syntax: MemberSyntax, unenforced: set[str]
+        self,
+        rules: Rules,
+        schema: Schema,
+        branch: Branch,
+        syntax: MemberSyntax,
+        unenforced: set[str],
     ) -> None:
-        self._rules, self._branch, self._syntax = rules, branch, syntax
+        self._rules, self._schema, self._branch, self._syntax = rules, schema, branch, syntax
         self._required = branch.required
         # The required keys come first, so that their bits are one range.
         self._keys = list(dict.fromkeys([*branch.required, *branch.properties]))
         # Undeclared keys are shut out, unless the schema mentions them or declares no key.
-        self._open = branch.rest is not False and (
-            branch.rest is not None or not branch.properties or branch.min_size > len(self._keys)
+        self._open = any(node is not False for node in branch.undeclared.values()) and (
+            branch.rest is not None
+            or not branch.properties
+            or branch.min_size > len(self._keys)
+            or not branch.unenforced.isdisjoint(_MAY_ADD_KEYS)
         )
         # Only members that are not required are counted, so there is always room for those.
         min_size = enforced_count(branch.min_size, "minProperties", unenforced) or 0
@@ -163,15 +183,28 @@ class Members:
             yield [*symbols, others(*separator, one, unlimited=self._open), *self._syntax.end]
 
     def _declared(self, key: str) -> Ref:
-        node = self._branch.member(key)
-        return self._rules.rule((self, "key", key), lambda: self._syntax.member(key, node))
+        def build() -> Iterator[Symbols]:
+            branches = self._schema.branches(self._branch.member(key))
+            # A model writes null for "no value". Forbidding that would make it invent one, so the
+            # Parser leaves the member out instead.
+            may_be_absent = key not in self._required and not self._min_optional
+            if may_be_absent and branches and all(b.type != "null" for b in branches):
+                branches = [*branches, NULL]
+            return self._syntax.member(key, branches)
+
+        return self._rules.rule((self, "key", key), build)
 
     def _any_of(self, keys: list[str]) -> Ref:
         return self._rules.rule((self, "any of"), lambda: ([self._declared(key)] for key in keys))
 
     def _extra(self) -> Ref:
-        declared, node = frozenset(self._keys), self._branch.rest
-        return self._rules.rule((self, "extra"), lambda: self._syntax.member(declared, node))
+        def build() -> Iterator[Symbols]:
+            for matches, node in self._branch.undeclared.items():
+                patterns = tuple(zip(self._branch.key_patterns, matches, strict=True))
+                key = OtherKey(frozenset(self._keys), patterns)
+                yield from self._syntax.member(key, self._schema.branches(node))
+
+        return self._rules.rule((self, "extra"), build)
 
 
 def _only_if(*conditions: str) -> str:

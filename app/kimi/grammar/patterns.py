@@ -7,13 +7,14 @@ whole string as it is written, escapes included.
 import re
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, lru_cache
 from re import _parser  # type: ignore[attr-defined]
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from app.kimi.grammar.rules import repetition
+from app.kimi.grammar.rules import literal, repetition
 from app.kimi.grammar.strings import NO_MATCH, Ranges, Spelling, complement
 
 MAX_PATTERN_LENGTH = 2_000
@@ -35,6 +36,29 @@ class Unsupported(Exception):
 
 class NoMatch(Exception):
     """No string fits both the pattern and the lengths."""
+
+
+class OtherKey(NamedTuple):
+    """An object's key that is not declared."""
+
+    declared: frozenset[str]
+    patterns: tuple[tuple[str, bool], ...]  # from `patternProperties`, and whether it matches each
+
+    def expression(self, spelling: Spelling, prefix: str = "") -> str:
+        # With one spelling for each character, no escape can hide a match.
+        plain = _without_optional_escapes(spelling) if self.patterns else spelling
+        expression = plain.other_than(self.declared, prefix)
+        for pattern, matches in self.patterns:
+            matching = plain.quoted(pattern_expression(plain, pattern, 0, None))
+            expression += f" & {'' if matches else '~'}({literal(prefix)} {matching})"
+        if self.patterns:
+            _check_with_llguidance(expression)
+        return expression
+
+
+@cache
+def _without_optional_escapes(spelling: Spelling) -> Spelling:
+    return replace(spelling, json_escapes=False)
 
 
 @lru_cache(1_024)

@@ -12,8 +12,9 @@ from app.kimi.grammar.spec import REASONING, TEXT
 from app.kimi.grammar.values import Values
 from app.protocol.conversation import AnswerFormat, Json, Tool
 from app.protocol.errors import invalid, over_limit
-from app.protocol.grammar import GrammarSpec
+from app.protocol.grammar import ANSWER, GrammarSpec
 from app.schema.normalize import Schema, SchemaTooLarge
+from app.schema.strict import InvalidSchema, validator
 
 _ANY_OBJECT: Json = {"type": "object"}
 
@@ -72,37 +73,38 @@ class _Turn:
         self._rules = Rules()
         self._syntax = Syntax(self._rules, format, control_ids)
         self._unenforced: list[str] = []
+        self._guaranteed: list[str] = []
         self._calls = [self._call(tool) for tool in constraints.tools]
         self._answer = constraints.answer and self._json_answer(constraints.answer)
 
     def grammar(self) -> Grammar:
         root = self._state(self._constraints.start, _Progress.FRESH)
         self._rules.build_pending(root, lambda _: None)
-        spec = GrammarSpec(self._rules.lark(root), self._constraints.thinking_budget)
+        budget = self._constraints.thinking_budget
+        spec = GrammarSpec(self._rules.lark(root), budget, tuple(self._guaranteed))
         return Grammar(spec, self._unenforced)
 
     def _call(self, tool: Tool) -> Ref:
         constraints = self._constraints
-        schema = tool.parameters if constraints.enforce_schemas else _ANY_OBJECT
+        schema = tool.parameters if constraints.enforce_schemas or tool.strict else _ANY_OBJECT
 
         def rule(root: Schema) -> tuple[Ref, Values]:
             values = Values(self._rules, root)
             return self._syntax.call(tool.name, values), values
 
-        subject = f"the schema of the tool {tool.name[:128]!r}"
         return self._compile(
-            schema, rule, tool.where, subject, strict=tool.strict, forced=constraints.must_call
+            schema, rule, tool.where, tool.name, strict=tool.strict, forced=constraints.must_call
         )
 
     def _json_answer(self, answer: AnswerFormat) -> Ref:
-        schema = _ANY_OBJECT if answer.schema is None or answer.strict is False else answer.schema
+        schema = _ANY_OBJECT if answer.schema is None else answer.schema
 
         def rule(root: Schema) -> tuple[Ref, Values]:
             values = Values(self._rules, root, one_line=True)
             return values.value(root.root), values
 
         return self._compile(
-            schema, rule, answer.where, "the schema", strict=bool(answer.strict), forced=True
+            schema, rule, answer.where, ANSWER, strict=bool(answer.strict), forced=True
         )
 
     def _compile(
@@ -110,12 +112,13 @@ class _Turn:
         root: Json,
         rule: Callable[[Schema], tuple[Ref, Values]],
         where: str,
-        subject: str,
+        name: str,
         *,
         strict: bool,
         forced: bool,
     ) -> Ref:
-        """A schema's rule. What cannot be enforced is refused or loosened, as the request says."""
+        """A schema's rule. What cannot be enforced is loosened, and the Parser checks it."""
+        subject = "the schema" if name == ANSWER else f"the schema of the tool {name[:128]!r}"
         allowance = min(self._budget, self._request_budget)
         schema = Schema(root, allowance, find_overlaps=True)
         try:
@@ -135,9 +138,13 @@ class _Turn:
             free = Schema(_ANY_OBJECT, 1_000)
             ref, unenforced = rule(free)[0], ["the whole schema"]
             self._rules.build_pending(ref, free.spend)
-        if unenforced and strict:
-            problem = f"{subject} is strict, but the grammar cannot enforce {', '.join(unenforced)}"
-            raise invalid(where, problem)
+        if strict:
+            try:
+                validator(root)
+            except InvalidSchema as problem:
+                raise invalid(where, f"{subject} is strict, but not valid: {problem}") from None
+        if strict and not unenforced:
+            self._guaranteed.append(name)
         self._unenforced += [f"{where}: {keyword}" for keyword in unenforced]
         return ref
 

@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Iterator
+from fractions import Fraction
 
 from app.kimi.grammar.members import Members, MemberSyntax, enforced_count
+from app.kimi.grammar.multiples import MAX_REMAINDERS, multiples_terminal
 from app.kimi.grammar.numbers import number_terminals
-from app.kimi.grammar.patterns import NoMatch, Unsupported, pattern_expression
+from app.kimi.grammar.patterns import NoMatch, OtherKey, Unsupported, pattern_expression
 from app.kimi.grammar.rules import Ref, Rules, Symbols, literal
 from app.kimi.grammar.strings import IN_JSON, Spelling
-from app.schema.normalize import ANYTHING, Branch, Node, Schema
+from app.schema.normalize import ANYTHING, Branch, Node, Schema, common_multiple
 from app.schema.validate import fits
 
 MAX_WHITESPACE = 40  # characters in one place, so that no model is trapped in it
@@ -29,7 +31,9 @@ class Values:
         self._before = {mark: rules.terminal(f"/{space}/ {literal(mark)}") for mark in "}]"}
 
     def value(self, node: Node) -> Ref:
-        branches = self.schema.branches(node)
+        return self._union(self.schema.branches(node))
+
+    def _union(self, branches: list[Branch]) -> Ref:
         if len(branches) == 1:
             return self.branch(branches[0])
         key = "any" if branches is ANYTHING else tuple(branches)
@@ -48,8 +52,7 @@ class Values:
             if scalars := self._listed(branch):
                 yield [self._one_of(scalars)]
         elif branch.type in ("number", "integer"):
-            integer = branch.type == "integer"
-            yield from ([t] for t in number_terminals(self.rules, integer, branch.low, branch.high))
+            yield from ([terminal] for terminal in self._numbers(branch))
         elif branch.type == "array":
             yield [self._after["["], self._items(branch, 0)]
         elif branch.type == "object":
@@ -59,9 +62,39 @@ class Values:
                 end=[self._before["}"]],
                 empty_end=['"}"'],
             )
-            yield [self._after["{"], Members(self.rules, branch, syntax, self.unenforced).rule()]
+            yield [self._after["{"], self.members(branch, syntax)]
         else:
             yield ["/true|false/" if branch.type == "boolean" else '"null"']
+
+    def members(self, branch: Branch, syntax: MemberSyntax) -> Ref:
+        return Members(self.rules, self.schema, branch, syntax, self.unenforced).rule()
+
+    def other_key(self, key: OtherKey, spelling: Spelling, prefix: str = "") -> str | None:
+        """A terminal, or None if no key fits."""
+        self.schema.spend(_PATTERN_COST * len(key.patterns))
+        try:
+            return self.rules.terminal(key.expression(spelling, prefix))
+        except NoMatch:
+            return None
+        except Unsupported:
+            self.unenforced.add("patternProperties")
+            return self.rules.terminal(spelling.other_than(key.declared, prefix))
+
+    def _numbers(self, branch: Branch) -> list[str]:
+        integer, low, high = branch.type == "integer", branch.low, branch.high
+        ranges = list(number_terminals(self.rules, integer, low, high))
+        if branch.step is None or not ranges:
+            return ranges
+        step = common_multiple(branch.step, Fraction(1)) if integer else branch.step
+        try:
+            multiples = multiples_terminal(self.rules, step, low, high, self.schema.spend)
+        except NoMatch:
+            return []
+        except Unsupported:
+            self.schema.spend(MAX_REMAINDERS // 4)
+            self.unenforced.add("multipleOf")
+            return ranges
+        return [self.rules.terminal(f"({' | '.join(ranges)}) & {multiples}")]
 
     def _listed(self, branch: Branch) -> list[object]:
         if branch.patterns:
@@ -143,9 +176,6 @@ class Values:
 
         return self.rules.rule((self._one_line, array, written), build)
 
-    def _member(self, key: str | frozenset[str], node: Node) -> Iterator[Symbols]:
-        if isinstance(key, str):
-            name = self._one_of([key])
-        else:
-            name = self.rules.terminal(IN_JSON.other_than(key))
-        yield [name, self._after[":"], self.value(node)]
+    def _member(self, key: str | OtherKey, branches: list[Branch]) -> Iterator[Symbols]:
+        if name := self._one_of([key]) if isinstance(key, str) else self.other_key(key, IN_JSON):
+            yield [name, self._after[":"], self._union(branches)]

@@ -32,6 +32,11 @@ class TokenReader(ABC):
         self.has_text = False  # whether the answer holds more than whitespace
         self.done = False  # a stop token, a stop string or the last allowed call has come
 
+    @property
+    def call_tokens(self) -> int:
+        """The length so far of the tool call that is open, or 0."""
+        return 0
+
     def feed(self, ids: Sequence[int]) -> list[Event]:
         # A stop string has to be found at its own token, so that the usage is exact.
         one_by_one = self._stops or self.done

@@ -13,6 +13,7 @@ from app.kimi.output.stops import DEFAULT_STOP_RULES, StopRules
 from app.kimi.output.toolset import Toolset
 from app.kimi.vocabulary import Vocabulary
 from app.protocol.events import Event, Finish, Kind
+from app.schema.coerce import Coercer, Shape
 
 
 class TurnParser(TokenReader):
@@ -25,6 +26,7 @@ class TurnParser(TokenReader):
         ids: CallIds,
         max_calls: int | None = None,
         stop: StopRules = DEFAULT_STOP_RULES,
+        answer: Shape | None = None,
     ) -> None:
         super().__init__(format, vocabulary, stop)
         self._tools, self._ids, self._max_calls = tools, ids, max_calls
@@ -36,6 +38,12 @@ class TurnParser(TokenReader):
         self._after_marker = True  # nothing but whitespace has come since the last marker
         self._whitespace: list[str] = []  # that whitespace, which is dropped if a marker follows
         self._marker_missing = False
+        self._call_start = 0
+        self._answer = Coercer(answer) if answer else None
+
+    @property
+    def call_tokens(self) -> int:
+        return self.tokens - self._call_start if self._reader else 0
 
     def finish(self, cut: bool) -> tuple[list[Event], Finish]:
         cut = cut and not self.done
@@ -47,11 +55,16 @@ class TurnParser(TokenReader):
             self._leave(State.ENDED, cut)
             if not self.outcomes:
                 self._content("".join(self._whitespace))
+            if self._answer:
+                super()._content(self._answer.close(cut=True))
             self._flush_stops()
         self.done = True
         if cut:
             return self._events, Finish("length")
         return self._events, Finish("tool_calls" if self.outcomes else "stop", self._stop_string)
+
+    def _content(self, text: str) -> None:
+        super()._content(self._answer.feed(text) if self._answer else text)
 
     def _on_text(self, text: str) -> None:
         state, reader = self._state, self._reader
@@ -111,7 +124,7 @@ class TurnParser(TokenReader):
     def _open_call(self, state: State, attributes: dict[str, str]) -> None:
         if self._max_calls == 0 or self.done:  # what the model writes in the call comes out as text
             return
-        call = Call(self._tools, self._ids, self._emit)
+        call, self._call_start = Call(self._tools, self._ids, self._emit), self.tokens
         self._reader = IdCallReader(call) if state is State.CALL_ID else ElementCallReader(call)
         if attributes.get("tool"):
             call.open(attributes["tool"])

@@ -7,6 +7,7 @@ import partial_json_parser
 from app.protocol.conversation import Json
 from app.schema.coerce import FREE, Coercer, Shape
 from app.schema.normalize import Schema, SchemaTooLarge
+from app.schema.references import References
 from app.schema.validate import accepts
 
 # The Parser expands schemas on its event loop. This much takes about 10 ms, and a call to a real
@@ -20,10 +21,14 @@ class Toolset:
 
     def __init__(self, parameters: dict[str, Json], budget: int) -> None:
         self._parameters = parameters
+        self._references = {name: References(schema) for name, schema in parameters.items()}
         self._budget = min(budget, MAX_EXPANSION_PER_CALL)
 
     def __contains__(self, name: str) -> bool:
         return name in self._parameters
+
+    def schema(self, name: str) -> Json:
+        return self._parameters[name]
 
     def shape(self, name: str) -> Shape:
         """What the arguments of one call should look like."""
@@ -32,11 +37,14 @@ class Toolset:
     def accepts(self, name: str, arguments: object) -> bool:
         return name in self and self._accepts(name, arguments, self._budget)
 
+    def _expandable(self, name: str, budget: int) -> Schema:
+        return Schema(self._parameters[name], budget, references=self._references[name])
+
     def _shape(self, name: str, budget: int) -> Shape:
-        return Shape(Schema(self._parameters[name], budget), [self._parameters[name]])
+        return Shape(self._expandable(name, budget), [self._parameters[name]])
 
     def _accepts(self, name: str, arguments: object, budget: int) -> bool:
-        schema = Schema(self._parameters[name], budget)
+        schema = self._expandable(name, budget)
         try:
             return isinstance(arguments, dict) and accepts(schema, arguments)
         except (SchemaTooLarge, RecursionError):

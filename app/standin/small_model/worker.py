@@ -115,7 +115,9 @@ class SmallModelWorker(CpuWorker):
         if masks is not None:
             logits[~torch.from_numpy(allowed_tokens(masks[0])[: len(logits)])] = -torch.inf
         if len(request.tokens) - request.prompt_length < parameters.min_tokens:
-            logits[list(parameters.all_stop_token_ids)] = -torch.inf
+            going_on = logits.clone()
+            going_on[list(parameters.all_stop_token_ids)] = -torch.inf
+            logits = going_on if going_on.isfinite().any() else logits  # a grammar may force a stop
         token = _sample(logits, parameters, len(request.tokens))
         request.tokens.append(token)
         if parameters.logprobs is None:

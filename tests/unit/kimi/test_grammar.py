@@ -2,11 +2,23 @@
 
 import json
 import logging
+from fractions import Fraction
 
 import pytest
 
 from app.protocol.errors import ApiError
-from tests.support import CASES, HELLO, WEATHER, WRITE, case_request, pipeline, tool, tool_with
+from tests.support import (
+    CASES,
+    HELLO,
+    WEATHER,
+    WRITE,
+    calls_of,
+    case_request,
+    fold_chunks,
+    pipeline,
+    tool,
+    tool_with,
+)
 from tests.unit.engine.matching import allows, grammar_of, matcher
 
 TOOLS = {"tools": [WEATHER, WRITE]}
@@ -96,7 +108,7 @@ def test_response_format_constrains_the_answer_only(family, choice):
     assert allows(family, request(), answer(family, OSLO, "Not JSON at all."))
     for bad in ("", '{"other": 1}', '{\n"city": "Oslo"}', f"```json\n{OSLO}```"):
         assert not allows(family, request(), answer(family, bad))
-    assert allows(family, request(strict=False), answer(family, '{"other": 1}'))
+    assert not allows(family, request(strict=False), answer(family, '{"other": 1}'))
 
 
 @both
@@ -117,6 +129,8 @@ def test_a_control_token_cannot_enter_a_string_nor_whitespace_run_on(family):
 
 
 NODE = {"type": "object", "properties": {"n": {"type": "integer"}}}
+EVEN = {"type": "integer", "multipleOf": 2}
+LABELS = NODE | {"patternProperties": {"^x-": {"type": "string"}}, "additionalProperties": False}
 
 
 @both
@@ -153,11 +167,30 @@ NODE = {"type": "object", "properties": {"n": {"type": "integer"}}}
             {"x": 1, "y": 1},
         ),
         ({"properties": {"x": False, "y": {}}}, {"y": 1}, {"x": 1}),
+        ({"properties": {"x": {"enum": []}}}, {}, {"x": 1}),
+        ({"type": "integer", "nullable": True}, None, "1"),
+        ({"allOf": [NODE], "nullable": True}, None, 1),
+        ({"type": "integer", "multipleOf": 15, "minimum": -30}, -30, -45),
+        ({"allOf": [{"multipleOf": 0.2}, {"multipleOf": 0.5}]}, 3, 2.5),
+        ({"enum": [3, 4], "multipleOf": 2}, 4, 3),
+        (LABELS, {"x-a": "s", "n": 1}, {"x-a": 1}),
+        (LABELS, {"x-é": "s"}, {"y": "s"}),
+        (
+            {"patternProperties": {"a": NODE, "b": {"required": ["n"]}}},
+            {"ab": {"n": 1}},
+            {"ab": {}},
+        ),
+        (NODE | {"patternProperties": {"^n": {"minimum": 3}}}, {"n": 3, "m": 0}, {"n": 2}),
+        ({"allOf": [LABELS, {"patternProperties": {"b$": False}}]}, {"x-a": ""}, {"x-b": ""}),
+        ({"$ref": "#odd", "$defs": {"x": {"$anchor": "odd", "enum": [1, 3]}}}, 3, 2),
+        ({"$ref": "#odd", "definitions": {"x": {"$id": "#odd", "enum": [1, 3]}}}, 3, 2),
+        ({"$id": "a/b.json", "$ref": "c.json", "$defs": {"c": {"$id": "c.json"} | NODE}}, {}, 1),
+        ({"$id": "urn:x:y", "$ref": "#/definitions/node", "definitions": {"node": EVEN}}, 2, {}),
     ],
 )
 def test_schemas(family, schema, good, bad):
     root = {"properties": {"a": schema, "b": {"type": "boolean"}}, "definitions": {"node": NODE}}
-    request = {"tools": [tool_with(root)]}
+    request = {"tools": [tool_with(root | {"required": ["a"] * (bad is None)})]}
     assert allows_call(family, request, json.dumps({"a": good}, ensure_ascii=False))
     assert not allows_call(family, request, json.dumps({"a": bad}, ensure_ascii=False))
 
@@ -167,8 +200,84 @@ def test_schemas(family, schema, good, bad):
     "reference", ["#/$defs/gone", "https://example.com/s.json", "#/properties/a"]
 )
 def test_a_reference_that_leads_nowhere_is_left_free(family, reference):
-    request = {"tools": [tool("f", {"a": {"$ref": reference}}, strict=True)]}
+    request = {"tools": [tool("f", {"a": {"$ref": reference}})]}
     assert allows_call(family, request, '{"a": [1, "x"]}')
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"$ref": "#/$defs/gone"}, "gone"),
+        ({"$ref": "https://example.invalid/s.json"}, "s.json"),
+        ({"required": True}, "/properties/a/required"),
+        ({"pattern": "("}, "/properties/a/pattern"),
+    ],
+)
+def test_a_strict_schema_that_nothing_can_be_checked_against_is_refused(schema, cause):
+    with pytest.raises(ApiError, match=f"'f' is strict, but not valid.*{cause}"):
+        matcher("k2.5", {"tools": [tool("f", {"a": schema}, strict=True)]})
+
+
+@pytest.mark.parametrize("step", ["1", "3", "7", "60", "1024", "0.01", "0.25", "1.5", "1e-08"])
+@pytest.mark.parametrize("kind", ["integer", "number"])
+def test_exactly_the_multiples_are_allowed(step, kind):
+    schema = {"type": kind, "multipleOf": json.loads(step), "exclusiveMinimum": -2048}
+    request = {"tools": [tool("f", {"a": schema})]}
+    texts = "0 3 -21 120 121 1024 -2048 3072 12391239120 0.5 0.07 -4.5 1.250 0.001 21.0 3.000001"
+    for text in texts.split():
+        value = Fraction(text)
+        fits = (
+            not value % Fraction(step) and value > -2048 and (kind == "number" or "." not in text)
+        )
+        assert allows_call("k2.5", request, f'{{"a": {text}}}') == fits, text
+
+
+OPTIONAL = {
+    "type": "object",
+    "properties": {
+        "path": {"type": "string"},
+        "depth": {"type": "integer"},
+        "note": {"type": ["string", "null"]},
+        "nodes": {"type": "array", "items": NODE},
+    },
+    "required": ["path"],
+}
+
+
+@both
+@pytest.mark.parametrize(
+    ("written", "delivered"),
+    [
+        ({"path": "a", "depth": None}, {"path": "a"}),
+        ({"depth": None, "nodes": None, "path": "null"}, {"path": "null"}),
+        ({"note": None, "depth": None, "path": "a"}, {"note": None, "path": "a"}),
+        ({"nodes": [{"n": None}, {"n": 1}], "path": "a"}, {"nodes": [{}, {"n": 1}], "path": "a"}),
+    ],
+)
+def test_null_for_an_optional_key_is_allowed_and_left_out(family, written, delivered):
+    kimi, text = pipeline(family), json.dumps(written)
+    calling = {"messages": HELLO, "tools": [tool_with(OPTIONAL)]}
+    assert allows_call(family, calling, text)
+    assert not allows_call(family, calling, '{"path": null}')
+    for step in (1, 1_000):
+        [(_, arguments)] = calls_of(
+            fold_chunks(kimi.chunks(calling, kimi.turn_ids("f", text), step))
+        )
+        assert json.loads(arguments) == delivered
+    format = {"type": "json_schema", "json_schema": {"name": "a", "schema": OPTIONAL}}
+    answering = {"messages": HELLO, "response_format": format}
+    assert allows(family, answering, answer(family, text))
+    content = fold_chunks(kimi.chunks(answering, answer(family, text)))["message"]["content"]
+    assert json.loads(content) == delivered
+
+
+@both
+@pytest.mark.parametrize("strict", [True, False, None])
+def test_an_answer_is_enforced_whatever_strict_says_and_with_min_tokens(family, strict):
+    schema = {"name": "a", "schema": OPTIONAL, "strict": strict}
+    request = {"response_format": {"type": "json_schema", "json_schema": schema}, "min_tokens": 1}
+    assert allows(family, request, answer(family, '{"path": "a"}'))
+    assert not allows(family, request, answer(family, '{"way": "a"}'))
 
 
 @both
@@ -275,7 +384,7 @@ BOMB = {"allOf": [{"anyOf": [{"minimum": i}, {"maximum": -i}]} for i in range(40
 @pytest.mark.parametrize(
     ("schema", "refused_if_forced"),
     [
-        ({"type": "integer", "multipleOf": 3}, False),
+        ({"type": "integer", "multipleOf": 99_991}, False),
         ({"type": "string", "pattern": "((a{900}){900}){900}"}, False),
         ({"type": "integer", "minimum": 2, "maximum": 1}, True),
         ({"type": "string", "pattern": "^(ab)*$", "minLength": 3, "maxLength": 3}, True),
@@ -297,8 +406,7 @@ def test_what_cannot_be_enforced_is_loosened_or_refused(schema, refused_if_force
         )
     assert "tools[0]" in caplog.text
     assert not allows_call("k2.5", request(), '{"city": 3}', "get_weather")
-    refused = [request(strict=True), *[request() | {"tool_choice": "required"}] * refused_if_forced]
-    for each in refused:
+    for each in [request(strict=True), request() | {"tool_choice": "required"}] * refused_if_forced:
         with pytest.raises(ApiError, match="'odd'") as refusal:
             pipeline("k2.5").job(each)
         assert refusal.value.status == 400
