@@ -14,6 +14,7 @@ class EngineSettings(ModelSettings):
     max_waiting_requests: int = Field(64, ge=0)
     stall_timeout_s: float = Field(330, gt=0)
     admit_by_conversation: bool = True
+    target_tokens_per_s: float = Field(30, ge=0)
     load_timeout_s: float = Field(4 * 3_600, gt=0)
     prefill: PrefillSettings | None = None
 

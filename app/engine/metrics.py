@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from ray.util.metrics import Counter, Gauge
+from ray.util.metrics import Counter, Gauge, Histogram
 
 from app.protocol.admission import Orders
 
@@ -24,6 +24,12 @@ def remote_prefills() -> Counter:
 @cache
 def transferred_tokens() -> Counter:
     return Counter("kimi_transferred_tokens", "Tokens of KV cache fetched from a Prefill replica.")
+
+
+@cache
+def stream_speeds() -> Histogram:
+    bounds = [5, 10, 15, 20, 25, 30, 40, 50, 75, 100, 200]
+    return Histogram("kimi_stream_tokens_per_second", "How fast each turn decoded.", bounds)
 
 
 @cache

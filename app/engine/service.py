@@ -11,12 +11,13 @@ from app.engine import metrics as engine_metrics
 from app.engine.core import EngineCore, Sequence
 from app.engine.replica import CoreService
 from app.engine.split.remote import RemotePrefill
+from app.engine.stream_speeds import StreamSpeeds
 from app.engine.turn import Turn
 from app.protocol.admission import EngineReport, Orders
 from app.protocol.errors import too_long
 from app.protocol.messages import EngineInfo, EngineRequest
 from app.protocol.stream import Address, Interrupted, Outcome
-from app.scaling import PRESSURE, pressure
+from app.scaling import PRESSURE, pressure, speed_pressure
 from app.transport.outbox import Sender
 from app.transport.picker import Route
 from app.util import metrics, process, tracing
@@ -38,6 +39,8 @@ class EngineService(CoreService):
         self._orders, self._ordered_at = Orders(name, owner_started_at=0.0), 0.0
         self._turns: set[Turn] = set()
         self._prefilling: dict[Turn, float] = {}  # since when; the oldest first
+        self._decoding: dict[Turn, float] = {}  # since when
+        self._speeds = StreamSpeeds()
         self._flush_timer: asyncio.TimerHandle | None = None
         self._has_unsent = False
 
@@ -79,15 +82,16 @@ class EngineService(CoreService):
 
     def record_autoscaling_stats(self) -> dict[str, float]:
         load = self._core.load
-        return {
-            PRESSURE: pressure(
-                running=load.running,
-                waiting=load.waiting,
-                max_running=self._settings.max_running_requests,
-                cache_usage=load.kv_cache_usage,
-                session_demand=self._orders.demand,
-            )
-        }
+        by_room = pressure(
+            running=load.running,
+            waiting=load.waiting,
+            max_running=self._settings.max_running_requests,
+            cache_usage=load.kv_cache_usage,
+            session_demand=self._orders.demand,
+        )
+        tokens_per_s, streams = self._speeds.recent(self._clock.now())
+        by_speed = speed_pressure(tokens_per_s, self._settings.target_tokens_per_s, streams)
+        return {PRESSURE: max(by_room, by_speed)}
 
     def step_done(self) -> None:
         """First and last tokens are sent at once. The others are merged for an interval, unless
@@ -114,6 +118,7 @@ class EngineService(CoreService):
             finally:
                 self._turns.discard(turn)
                 self._prefilling.pop(turn, None)
+                self._note_speed(turn)
                 self._residents.end(visit, turn.generated_tokens, turn.mid_task, self._clock.now())
                 counts = turn.generated_tokens, generation.prompt_tokens
                 await self._core.abort(turn.take_sequences())
@@ -151,7 +156,14 @@ class EngineService(CoreService):
 
     def _on_first_token(self, order: int, turn: Turn) -> None:
         self._shares.started(order)
+        self._decoding[turn] = self._clock.now()
         self._prefilling.pop(turn, None)
+
+    def _note_speed(self, turn: Turn) -> None:
+        if (since := self._decoding.pop(turn, None)) is not None:
+            tokens = max((sequence.generated for sequence in turn.sequences), default=0)
+            if speed := self._speeds.add(tokens, since, self._clock.now()):
+                engine_metrics.stream_speeds().observe(speed)
 
     def _schedule_flush(self) -> None:
         if self._flush_timer is None:

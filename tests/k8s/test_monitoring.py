@@ -32,6 +32,9 @@ HEALTHY = {
     'kimi_conversations{state="waiting"}': "0x110 3x10",
     "kimi_conversation_cache_usage{}": "0.85x120",
     "kimi_keys_file_broken{}": "0x120",
+    'kimi_stream_tokens_per_second_bucket{le="15"}': "0+10x120",
+    'kimi_stream_tokens_per_second_bucket{le="50"}': "0+100x120",
+    'kimi_stream_tokens_per_second_bucket{le="+Inf"}': "0+100x120",
     "vllm_kv_cache_usage_perc{}": "0.5x120",
     "vllm_external_prefix_cache_queries_total{}": "0+100x120",
     "vllm_external_prefix_cache_hits_total{}": "0+60x120",
@@ -71,6 +74,7 @@ CASES = [
     ("KimiOffloadNotRestoring", {"vllm_external_prefix_cache_hits_total{}": ABSENT}),
     ("KimiDraftsRejected", {"vllm_spec_decode_num_accepted_tokens_total{}": "0+10x120"}),
     ("KimiDraftsRejected", {"vllm_spec_decode_num_accepted_tokens_total{}": ABSENT}),
+    ("KimiSlowStreams", {'kimi_stream_tokens_per_second_bucket{le="15"}': "0+70x120"}),
     ("KimiKeysFileBroken", {"kimi_keys_file_broken{}": "0x115 1x5"}),
 ]
 

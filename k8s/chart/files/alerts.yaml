@@ -79,6 +79,12 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations: {summary: "Under 15% of draft tokens are accepted, so speculative decoding likely costs more than it saves."}
+      - alert: KimiSlowStreams
+        expr: >-
+          histogram_quantile(0.5, sum by (le) (rate(ray_kimi_stream_tokens_per_second_bucket{release="$release"}[15m]))) < 20
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "The median turn decodes under 20 tokens a second, and no new Engine replica has mended that."}
       - alert: KimiKeysFileBroken
         expr: max(ray_kimi_keys_file_broken{release="$release"}) > 0
         for: 2m
