@@ -1,5 +1,6 @@
 # Kimi K2.6 on one node of 8 H200 GPUs.
-# vLLM's recipes publish this layout for K2 Thinking, which has the same language model.
+# vLLM's recipes publish this layout for K2 Thinking, which has the same language model, and
+# K2.6's recipe has KV offload.
 http_options: {host: 127.0.0.1, port: 8000}
 
 applications:
@@ -8,6 +9,7 @@ applications:
     args:
       model: moonshotai/Kimi-K2.6
       served_model_name: [kimi, moonshotai/Kimi-K2.6, "claude-*"]
+      host_cache: true  # a KV cache in the memory that the node can spare
       engine:
         tensor_parallel_size: 8
         decode_context_parallel_size: 8  # shards the KV cache, which each GPU would hold whole

@@ -21,12 +21,25 @@ class HubRepository(NamedTuple):
     needs_weights: bool  # otherwise only the tokenizer's files are read
 
 
+class DiskCacheSettings(StrictModel):
+    folder: str = Field(pattern="^/")
+    gib: float = Field(gt=0)
+
+
 class ModelSettings(StrictModel, Worker):
     model: str = Field(min_length=1)
     tokenizer: str | None = None
     family: str | None = None
     worker: str = "gpu"
     engine: dict[str, Any] = {}  # vLLM's engine arguments
+    host_cache: bool = False
+    disk_cache: DiskCacheSettings | None = None
+
+    @property
+    def sizes_host_tier(self) -> bool:
+        """Whether the node's memory decides it. vLLM's own arguments come first."""
+        is_given = "kv_offloading_size" in self.engine or self.engine.get("kv_transfer_config")
+        return self.host_cache and not is_given
 
     @property
     def model_family(self) -> Family:

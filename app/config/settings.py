@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from app.config.engine import EngineSettings
 from app.config.ingress import IngressSettings
+from app.config.kv_transfer import offload_bytes
 from app.config.prefill import blaming_prefill, with_nixl
 from app.config.renderer import RendererSettings
 from app.config.transport import TransportSettings
@@ -62,6 +63,11 @@ def load_settings(args: dict[str, Any]) -> Settings:
     if settings.prefill:
         settings.engine = with_nixl(settings.engine, "kv_consumer")
         settings.for_prefill()  # raises for a bad argument
+    if settings.disk_cache and not (settings.sizes_host_tier or offload_bytes(settings.engine)):
+        raise ConfigError(
+            "args.disk_cache is reached through host memory: set args.host_cache, or "
+            "args.engine.kv_offloading_size. Neither works with args.prefill"
+        )
     settings.family = settings.family or _detect_family(settings)
     if settings.family not in FAMILIES:
         raise ConfigError(f"args.family is {settings.family!r}; use one of {', '.join(FAMILIES)}")

@@ -44,7 +44,7 @@ def check_node(settings: EngineSettings) -> None:
     """Logs each warning, and raises ConfigError with the fix for all that cannot work."""
     if not settings.needs_gpus or os.environ.get(SKIP_VARIABLE) == "1":
         return
-    _wait_for_shared_memory(_shared_offload_bytes(settings) + MIN_SHARED_MEMORY)
+    wait_for_shared_memory(_shared_offload_bytes(settings) + MIN_SHARED_MEMORY)
     failures = []
     for subject, verdict, text in examine(settings, inspect_node()):
         if verdict is Verdict.WARN:
@@ -56,7 +56,7 @@ def check_node(settings: EngineSettings) -> None:
         raise ConfigError("\n".join([heading, *failures]))
 
 
-def _wait_for_shared_memory(needed: int) -> None:
+def wait_for_shared_memory(needed: int) -> None:
     """vLLM kills its workers without waiting for them, so their memory can outlast the replica."""
     for waited in range(RELEASE_S):
         usage = shutil.disk_usage("/dev/shm")

@@ -36,6 +36,7 @@ class Sequence:
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.generated = 0
+        self.is_in_session = False  # its blocks are then kept in the host tier before others
         # For vLLM's KV connector. A remote prefill ends with those by which its blocks are fetched.
         self.kv_transfer_params: Json | None = None
         self.transferred_tokens = 0  # known from its first token

@@ -28,6 +28,8 @@ class Turn:
         self.sequences = [
             Sequence(request.context.id, choice, self) for choice in request.generation.choices
         ]
+        for sequence in self.sequences:
+            sequence.is_in_session = bool(request.ticket.session)
         self.mid_task = True  # until a choice ends in an answer, and no other in a tool call
         self._called_tool = False
         self.remote_prefill_s = 0.0

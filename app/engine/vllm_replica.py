@@ -10,6 +10,7 @@ from ray import serve
 from app.cluster.nodes import node_address
 from app.config.settings import Settings
 from app.doctor.preflight import check_node
+from app.doctor.tiers import fit_tiers
 from app.engine import gang
 from app.engine.ports import reserve_port
 from app.engine.vllm.arguments import engine_config
@@ -28,6 +29,7 @@ class VllmReplica:
         if settings.notice:
             logger.warning(settings.notice)
         tracing.start_exporter()
+        await asyncio.to_thread(fit_tiers, settings)
         await asyncio.to_thread(check_node, settings)
         rank_arguments = await gang.join(member, settings.load_timeout_s) if member else {}
         if settings.prefill:

@@ -155,7 +155,8 @@ CONNECTOR = {
 @pytest.mark.parametrize(
     ("config", "values", "memory", "shared"),
     [
-        ("kimi", {}, "700Gi", "64Gi"),
+        ("kimi-k3", {}, "700Gi", "64Gi"),
+        ("kimi", {"gpu": {"sharedMemory": "64Gi"}}, "700Gi", "64Gi"),
         ("kimi-offload", {}, "1700Gi", "1064Gi"),
         ("kimi-offload", engine_values(kv_offloading_size=600.5), "1301Gi", "665Gi"),
         ("kimi-gang", engine_values(kv_offloading_size=100), "1500Gi", "864Gi"),
@@ -175,6 +176,13 @@ def test_a_gpu_pods_memory_holds_the_offload_tier(config, values, memory, shared
     resources = container(gpu)["resources"]
     assert resources["requests"]["memory"] == resources["limits"]["memory"] == memory
     assert volumes(gpu)["shared-memory"]["emptyDir"]["sizeLimit"] == shared
+
+
+def test_a_pod_that_sizes_its_host_tier_may_use_all_its_nodes_memory():
+    gpu = groups(render("kimi", {}))["gpu"]
+    resources = container(gpu)["resources"]
+    assert resources["requests"]["memory"] == "700Gi" and "memory" not in resources["limits"]
+    assert volumes(gpu)["shared-memory"]["emptyDir"] == {"medium": "Memory"}
 
 
 @pytest.mark.parametrize(

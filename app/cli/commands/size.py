@@ -12,6 +12,7 @@ from app.config.document import load_config
 from app.config.settings import Settings
 from app.protocol.conversation import Json
 from app.protocol.errors import ConfigError
+from app.sizing.host_tier import TYPICAL_NODE_GIB
 from app.sizing.service import FIRST_TOKEN_LIMIT_S, SERVED_TOKENS_PER_S, Service
 from app.sizing.traces import BUILT_IN, load_traces
 
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mixed", action="store_true", help="add forks, subagents and one-shot requests")
     add("--cache-tokens", type=positive_integer, metavar="N", help="as a ready server prints it")
     add("--gpus-per-node", type=positive_integer, default=8, metavar="N")
+    add("--node-memory-gib", type=positive_integer, default=TYPICAL_NODE_GIB, metavar="N")
     add("--vllm-serve", action="store_true", help="model that, with the same engine arguments")
     add("--seed", type=int, default=0)
     add("--json", action="store_true", help="print the results as JSON")
@@ -47,7 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     settings, pause_s = load_config(arguments.config).settings, _max_pause_s(arguments)
     gpu = arguments.gpu or ("B300" if layout_of(settings).model.weight_format == "fp4" else "H200")
-    spec = cluster_spec(settings, gpu)
+    if arguments.vllm_serve:  # it has only `args.engine`
+        settings.host_cache, settings.disk_cache = False, None
+    spec = cluster_spec(settings, gpu, arguments.node_memory_gib)
     if arguments.cache_tokens:
         spec = replace(spec, engine=replace(spec.engine, gpu_tokens=arguments.cache_tokens))
     if arguments.vllm_serve:

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from app.config.model import OUR_KEY
 from app.config.settings import Settings, unknown_key
+from app.engine.disk.setup import add_disk_tier
 from app.protocol.errors import ConfigError
 from app.util.quiet import quiet_warnings
 
@@ -111,6 +112,8 @@ def engine_config(settings: Settings, **rank_arguments: object) -> "VllmConfig":
         "AsyncKimiScheduler" if config.scheduler_config.async_scheduling else "KimiScheduler"
     )
     config.scheduler_config.scheduler_cls = f"app.engine.vllm.scheduler.{scheduler}"
+    if settings.disk_cache:
+        add_disk_tier(config, settings.disk_cache, settings.engine)
     parallel = config.parallel_config
     if runtime_env := parallel.ray_runtime_env:
         runtime_env["env_vars"] = settings.worker_environment() | runtime_env.get("env_vars", {})

@@ -11,7 +11,10 @@ from vllm.renderers import renderer_from_config
 from vllm.sampling_params import RepetitionDetectionParams, SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
+from vllm.v1.kv_offload.cpu.hints import KV_HINTS_PROTOCOL_VERSION, RETAIN_ACTION_TYPE
 
+from app.admission.sessions import HOLD_S
 from app.config.settings import Settings
 from app.engine.core import Sequence
 from app.engine.vllm.grammar import TurnGrammar, attach_grammar
@@ -26,6 +29,8 @@ class Inputs:
     def __init__(self, settings: Settings, config: VllmConfig) -> None:
         self._model = config.model_config
         self._orders_queue = config.scheduler_config.policy == "priority"
+        transfer = config.kv_transfer_config
+        self._has_host_tier = bool(transfer and transfer.kv_connector == "OffloadingConnector")
         self.renderer = renderer_from_config(config)
         self._processor = InputProcessor(config, self.renderer)
         vocabulary = load_vocabulary(settings.vocabulary_source, settings.model_family)
@@ -62,6 +67,8 @@ class Inputs:
         request.prompt_token_ids = np.concatenate((prompt, np.array(choice.generated, np.int32)))
         request.external_req_id, request.cache_salt = sequence.id, generation.salt or None
         request.priority = order if self._orders_queue else 0
+        if sequence.is_in_session and self._has_host_tier:
+            request.kv_hints = _lease(sequence.id)
         if generation.grammar:
             grammar = TurnGrammar(generation.grammar, choice.generated)
             attach_grammar(request.sampling_params, grammar)
@@ -96,6 +103,13 @@ class Inputs:
             detokenize=False,
             skip_clone=True,
         )
+
+
+def _lease(request_id: str) -> KvHintsEnvelope:
+    """Has the host tier evict this request's blocks last, for as long as its session keeps its
+    place. Each turn has a lease of its own, so what a compaction drops runs out."""
+    retain = KvHintAction("1", RETAIN_ACTION_TYPE, "1", {"lease_id": request_id, "ttl_s": HOLD_S})
+    return KvHintsEnvelope(KV_HINTS_PROTOCOL_VERSION, request_id, [retain])
 
 
 def _placeholder() -> Json:

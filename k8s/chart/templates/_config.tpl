@@ -207,5 +207,7 @@ memory. Under the Ray executor, vLLM wants room for all of it on each of an Engi
 {{- fail (printf "%s: %v cannot hold %d GiB of KV offload; set it to \"\" to size it from the config" $key $size $offload) }}
 {{- end }}
 {{- end }}
-{{- dict "memory" $memory "sharedMemory" $shared | toJson }}
+{{- /* With `host_cache` the Engine sizes its tier from what the node has, so nothing limits the pod. */}}
+{{- $isElastic := and (include "kimi.args" . | fromYaml).host_cache (not $offload) (not (hasKey $engine "kv_offloading_size")) (not .Values.gpu.resources.memory) (not .Values.gpu.sharedMemory) }}
+{{- dict "memory" $memory "sharedMemory" $shared "isElastic" $isElastic | toJson }}
 {{- end }}

@@ -151,7 +151,7 @@ template:
           - {name: metrics, containerPort: 8080}
         resources:
           requests: {{ merge (dict "memory" $memory.memory) $devices $gpu.resources | toJson }}
-          limits: {{ merge (dict "memory" $memory.memory) $devices | toJson }}
+          limits: {{ merge (ternary dict (dict "memory" $memory.memory) (not (empty $memory.isElastic))) $devices | toJson }}
         volumeMounts:
           - {name: models, mountPath: /models, readOnly: true}
           {{- if $cache }}
@@ -161,6 +161,6 @@ template:
           {{- include "kimi.items" $gpu.extraVolumeMounts | nindent 10 }}
     volumes:
       - {name: models, persistentVolumeClaim: {claimName: {{ include "kimi.claim" . }}, readOnly: {{ not $cache }}}}
-      - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: {{ $memory.sharedMemory }}}}
+      - {name: shared-memory, emptyDir: {medium: Memory{{ if not $memory.isElastic }}, sizeLimit: {{ $memory.sharedMemory }}{{ end }}}}
       {{- include "kimi.items" $gpu.extraVolumes | nindent 6 }}
 {{- end }}
