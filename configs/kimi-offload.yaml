@@ -9,6 +9,7 @@ applications:
     args:
       model: moonshotai/Kimi-K2.6
       served_model_name: [kimi, moonshotai/Kimi-K2.6, "claude-*"]
+      keep_reasoning: true  # prompts get longer, but a new user message keeps them cached
       engine:
         tensor_parallel_size: 8
         decode_context_parallel_size: 8  # shards the KV cache, which each GPU would hold whole
@@ -16,6 +17,7 @@ applications:
         trust_remote_code: true
         max_model_len: 262144
         max_num_seqs: 256
+        max_num_batched_tokens: 16384  # a long prompt then stalls the other streams less in all
         mm_encoder_tp_mode: data
         kv_offloading_size: 1000  # GiB, over all ranks
         release_weight_page_cache: true  # the checkpoint's pages would crowd host memory
@@ -25,7 +27,7 @@ applications:
           model: lightseekorg/kimi-k2.6-eagle3.1-mla
           num_speculative_tokens: 3
           # A large batch keeps the GPUs busy, and there rejected drafts cost more than they gain.
-          num_speculative_tokens_per_batch_size: [[1, 16, 3], [17, 256, 1]]
+          num_speculative_tokens_per_batch_size: [[1, 12, 3], [13, 256, 2]]
     deployments:
       - name: Ingress
         autoscaling_config: {max_replicas: 8, target_ongoing_requests: 400, upscale_delay_s: 10}

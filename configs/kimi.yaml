@@ -9,6 +9,7 @@ applications:
     args:
       model: moonshotai/Kimi-K2.6
       served_model_name: [kimi, moonshotai/Kimi-K2.6, "claude-*"]
+      keep_reasoning: true  # prompts get longer, but a new user message keeps them cached
       host_cache: true  # a KV cache in the memory that the node can spare
       engine:
         tensor_parallel_size: 8
