@@ -5,13 +5,12 @@ import json
 import shutil
 from functools import cache
 
-import httpx
 import pytest
 from matplotlib.figure import Figure
 
 from loadtest.harness.servers import shipped_config
 from tests.e2e.agents.sandbox import HERE, PACKAGES, URL, scratch_sandbox
-from tests.e2e.agents.script import ScriptedModel, Turn
+from tests.e2e.agents.script import ScriptedModel, Turn, forwarding_to
 from tests.e2e.client import KEYS
 from tests.support import Pipeline, tokenizer_for
 
@@ -37,12 +36,7 @@ def sandbox():
 
 @pytest.fixture
 def forward(server):
-    def forward(method, path, headers, body):
-        passed = {k: v for k, v in headers.items() if k.lower() not in ("host", "content-length")}
-        reply = http.request(method, path, headers=passed, content=body)
-        return reply.status_code, reply.headers.get("content-type", ""), reply.content
-
-    with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as http:
+    with forwarding_to(server) as forward:
         yield forward
 
 

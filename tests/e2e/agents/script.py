@@ -1,9 +1,12 @@
 """A proxy that tells the replay worker what to answer an agent, and records each turn."""
 
+import contextlib
 import json
 import socketserver
 import threading
 from dataclasses import dataclass, field
+
+import httpx
 
 from app.protocol.errors import ApiError
 from tests.local_server import API_OF_PATH, Handler, serving
@@ -17,7 +20,8 @@ class Turn:
     cue: str
     text: str = ""
     tool: str = ""  # the end of its name, since a namespace goes before it
-    arguments: dict = field(default_factory=dict)
+    arguments: object = field(default_factory=dict)  # or a function of the prompt that gives them
+    has_tools: bool = True  # whether its request offers any; most agents' compactions do not
     # What happened:
     reasoning: str = ""
     prompt: str = ""
@@ -37,6 +41,7 @@ class ScriptedModel:
         self.refusals, self.unscripted_prompts = [], []
 
     def listening_on(self, path):
+        path.unlink(missing_ok=True)
         return serving(socketserver.ThreadingUnixStreamServer(str(path), Handler), self._answer)
 
     def _answer(self, method, path, headers, body):
@@ -59,7 +64,10 @@ class ScriptedModel:
     def _next_turn(self, request, api):
         p, prompt = self._pipeline, self._pipeline.text(request, api)
         waiting = (next((t for t in turns if not t.prompt), None) for turns in self._conversations)
-        turn = next((t for t in waiting if t and t.cue in prompt and request.get("tools")), None)
+        has_tools = bool(request.get("tools"))
+        turn = next(
+            (t for t in waiting if t and t.cue in prompt and t.has_tools == has_tools), None
+        )
         thinking = prompt.endswith("<think>")
         if not turn:
             self.unscripted_prompts.append(prompt)
@@ -72,11 +80,25 @@ class ScriptedModel:
         tools = json.loads(p.job(request, api).reply.tools)
         (name,) = [name for name in tools if name.endswith(turn.tool)]
         number = prompt.count("<|tool_call_begin|>")
+        arguments = turn.arguments(prompt) if callable(turn.arguments) else turn.arguments
         return turn, [
             *ids,
-            *p.call_ids(name, json.dumps(turn.arguments, ensure_ascii=False), number),
+            *p.call_ids(name, json.dumps(arguments, ensure_ascii=False), number),
             p.stop,
         ]
+
+
+@contextlib.contextmanager
+def forwarding_to(server):
+    """Yields a `forward` that asks a running server."""
+
+    def forward(method, path, headers, body):
+        passed = {k: v for k, v in headers.items() if k.lower() not in ("host", "content-length")}
+        reply = http.request(method, path, headers=passed, content=body)
+        return reply.status_code, reply.headers.get("content-type", ""), reply.content
+
+    with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as http:
+        yield forward
 
 
 def _usage(api, events):
