@@ -194,4 +194,5 @@ def test_a_new_agent_shows_on_its_screen_why_it_waits(server, crowd, name):
     """
     with scratch_sandbox(KEYS[0]) as sandbox, sandbox.connected_to(server):
         sandbox.provide(*agent.programs)
-        assert "queue" in sandbox.run(commands)
+        screen = sandbox.run(commands)
+    assert "queue" in screen

@@ -19,6 +19,9 @@ KEEP_ALIVE_EVENT_PERIOD_S = 30.0  # an ordinary prefill is over before a client 
 MAX_UNREAD_BYTES = 8 << 20
 UPLOAD_STEP_BYTES = 64 << 10  # each such part of a body has its own deadline
 Headers = list[tuple[bytes, bytes]]
+# Codex never prints a 429's message. After 429s Claude Code backs off to six minutes, and so is
+# away when its turn comes; after 503s it asks every 40 s.
+_WAIT_BETTER_ON_503 = (b"codex", b"claude-cli")
 _SSE = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -95,9 +98,8 @@ class Exchange:
             return
         if error.status in (429, 503):
             self.response_headers.append((b"retry-after", b"%d" % error.retry_after_s))
-        # Codex retries either status, but prints the message only of a 503.
-        is_codex = self.headers.get(b"user-agent", b"").lower().startswith(b"codex")
-        status = 503 if error.status == 429 and is_codex else error.status
+        needs_503 = self.headers.get(b"user-agent", b"").lower().startswith(_WAIT_BETTER_ON_503)
+        status = 503 if needs_503 and error.code is ErrorCode.SERVER_FULL else error.status
         await self.respond(encode(writer.error_body(error)), status)
 
     def write(self, data: bytes) -> None:

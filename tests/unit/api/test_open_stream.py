@@ -16,7 +16,7 @@ REQUESTS = {
     "responses": {"input": "Hello"},
 }
 TEXT = 'One\ndata: {"sequence_number": 99}'
-FULL = ApiError(429, "It is full.", code=ErrorCode.OVERLOADED)
+FULL = ApiError(429, "It is full.", code=ErrorCode.SERVER_FULL)
 DOWN = ApiError(503, "It is down.", code=ErrorCode.UNAVAILABLE)
 
 
@@ -88,8 +88,13 @@ async def test_a_response_fails_under_its_own_id_and_numbers(error, code):
     assert events[-1]["response"] == events[0]["response"] | failure
 
 
-@pytest.mark.parametrize(("agent", "status"), [("codex_exec/0.177.3", 503), ("OpenAI/Python", 429)])
-async def test_codex_is_refused_with_the_status_whose_message_it_prints(agent, status):
+@pytest.mark.parametrize(
+    ("agent", "status"),
+    [("codex_exec/0.177.3", 503), ("claude-cli/2.1.358", 503), ("OpenAI/Python", 429)],
+)
+async def test_a_full_server_refuses_each_client_with_the_status_that_it_waits_well_on(
+    agent, status
+):
     client = await Ingress().request(user_agent=agent)
     await client.turn.fail(FULL)
     assert (client.status, client.json()["error"]["message"]) == (status, FULL.message)
