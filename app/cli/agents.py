@@ -49,6 +49,7 @@ def _claude_code(target: Target) -> str:
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context_length),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.output_tokens),
         "CLAUDE_CODE_RETRY_WATCHDOG": "1",  # without it, no setting gives more than 15 retries
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": "1800000",  # or it leaves after ten minutes of pings
     }
     # A key for Anthropic's own service must not be sent to this server.
     return "unset ANTHROPIC_API_KEY\n" + _exports(variables, "ANTHROPIC_AUTH_TOKEN", target)
