@@ -58,7 +58,7 @@ AGENTS = {
         start="codex exec",
         resume="codex exec resume --last",
         compact_and_resume="codex -c model_auto_compact_token_limit=1000 exec resume --last",
-        interactive="codex",
+        interactive="codex --no-daemon",
     ),
     "opencode": Agent(
         ("opencode",),
@@ -111,21 +111,25 @@ class Crowd:
 
     def fill(self):
         """Starts sessions until one is refused."""
-        kimi = server_pipeline()
         with self._lock:
-            while True:
-                name = f"crowd-{self._admitted}"
-                request = {
-                    "messages": [{"role": "user", "content": f"{name}:" + " word" * 5_000}],
-                    "tools": [tool("wait")],
-                    "replay": {"token_ids": kimi.turn_ids("wait", "{}")},
-                }
-                reply = post(self._server, request, key=KEYS[1], headers={"session-id": name})
-                if reply.status_code != 200:
-                    assert reply.json()["error"]["code"] == "server_full"
-                    return
+            while (reply := self._send(self._admitted, 5_000)).status_code == 200:
                 self._admitted += 1
                 assert self._admitted < 100, "the server never fills"
+            assert reply.json()["error"]["code"] == "server_full"
+
+    def grow(self):
+        """Takes the whole cache, so that no room comes free when the sessions go idle."""
+        self.fill()
+        for number in range(3):
+            self._send(number, 80_000).raise_for_status()
+
+    def _send(self, number, words):
+        request = {
+            "messages": [{"role": "user", "content": f"{number}:" + " word" * words}],
+            "tools": [tool("wait")],
+            "replay": {"token_ids": server_pipeline().turn_ids("wait", "{}")},
+        }
+        return post(self._server, request, key=KEYS[1], headers={"session-id": f"crowd-{number}"})
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +155,7 @@ def admitted(server):
 
 
 @pytest.fixture(scope="module")
-def crowd(server, admitted):
+def crowd(server):
     return Crowd(server)
 
 
@@ -184,7 +188,7 @@ def test_an_admitted_agent_finishes_with_a_subagent_and_a_compaction(server, adm
 @pytest.mark.parametrize("name", AGENTS)
 def test_a_new_agent_shows_on_its_screen_why_it_waits(server, crowd, name):
     agent = AGENTS[name]
-    crowd.fill()
+    crowd.grow()
     # A terminal's escape codes can stand for the spaces.
     commands = f"""{agent.set_up}
         TERM=xterm script -qfc "stty cols 250 rows 40; {agent.interactive} 'A new task.'" \\

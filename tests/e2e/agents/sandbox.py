@@ -86,10 +86,12 @@ class Sandbox:
                 stderr=log,
                 start_new_session=True,
             )
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(timeout_s)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(timeout_s)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
         status, output = process.wait(), self._log.read_text(errors="replace")
         assert status == 0, f"exit status {status}:\n{output[-4000:]}"
         return output
