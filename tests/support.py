@@ -34,7 +34,8 @@ def missing(reason):
 
 def program(name):
     """A program that `.ci/install-tools` provides."""
-    path = f"{ROOT / '.tools' / 'k8s' / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    folders = [str(ROOT / ".tools" / folder / "bin") for folder in ("k8s", "postgres")]
+    path = os.pathsep.join([*folders, os.environ["PATH"]])
     return shutil.which(name, path=path) or missing(f"{name} is missing; run .ci/install-tools")
 
 

@@ -1,5 +1,7 @@
 """The server's OpenAPI document. Its schemas are those of the models that validate requests."""
 
+import re
+
 from pydantic.json_schema import models_json_schema
 
 from app.api.body import RequestModel
@@ -24,6 +26,25 @@ _ROUTES: dict[str, tuple[str, list[type[RequestModel]]]] = {
     "/openapi.json": ("This document", []),
     "/health": ("Whether every stage answers", []),
 }
+# The store's routes, with each method's summary. The vendors' own references describe their bodies.
+_STORED = {
+    "/v1/responses/input_tokens": {"post": "The length of a Responses request's prompt"},
+    "/v1/responses/compact": {"post": "Sum a history up"},
+    "/v1/responses/{id}": {"get": "A response, or its stream", "delete": "Delete a response"},
+    "/v1/responses/{id}/input_items": {"get": "A response's input"},
+    "/v1/responses/{id}/cancel": {"post": "Cancel a background response"},
+    "/v1/conversations": {"post": "Create a conversation"},
+    "/v1/conversations/{id}": {
+        "get": "A conversation",
+        "post": "Set its metadata",
+        "delete": "Delete it",
+    },
+    "/v1/conversations/{id}/items": {"get": "A conversation's items", "post": "Add items"},
+    "/v1/conversations/{id}/items/{item_id}": {"get": "An item", "delete": "Delete an item"},
+    "/v1/files": {"get": "The key's files", "post": "Upload a file"},
+    "/v1/files/{id}": {"get": "A file's name and size", "delete": "Delete a file"},
+    "/v1/files/{id}/content": {"get": "A file's bytes"},
+}
 
 
 def openapi_document(version: str) -> Json:
@@ -38,7 +59,7 @@ def openapi_document(version: str) -> Json:
     return {
         "openapi": "3.1.0",
         "info": {"title": "kimi-serve", "version": version},
-        "paths": paths,
+        "paths": paths | {path: _stored_path_item(path) for path in _STORED},
         "security": [{"bearer": []}, {"apiKey": []}],
         "components": {
             "schemas": schemas["$defs"],
@@ -48,6 +69,15 @@ def openapi_document(version: str) -> Json:
             },
         },
     }
+
+
+def _stored_path_item(path: str) -> Json:
+    parameters = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in re.findall(r"{(\w+)}", path)
+    ]
+    methods = {method: _path_item(summary, [])["get"] for method, summary in _STORED[path].items()}
+    return methods | {"parameters": parameters}
 
 
 def _path_item(summary: str, forms: list[type[RequestModel]]) -> Json:

@@ -55,7 +55,7 @@ APIS = {
         history_field="messages",
     ),
     "responses": Api(
-        title="OpenAI Responses, stateless",
+        title="OpenAI Responses",
         path="/v1/responses",
         fields=responses.ResponsesRequest,
         read=responses.read_request,

@@ -14,6 +14,9 @@ class IngressSettings(StrictModel):
     slow_client_timeout_s: float = Field(60, gt=0)
     upload_timeout_s: float = Field(30, gt=0)
     cors_origins: list[str] = []
+    store: bool = True
+    store_days: float = Field(30, gt=0, le=36_500)
+    store_bytes_per_key: int = Field(4 << 30, gt=0)
 
     @field_validator("cors_origins")
     @classmethod

@@ -1,6 +1,6 @@
 """The limits on one request."""
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 JSON_DEPTH = 200  # fixed by the JSON reader
 
@@ -24,6 +24,8 @@ class Limits(BaseModel):
     document_pages: PositiveInt = 200
     document_chars: PositiveInt = 200_000
     document_seconds: PositiveInt = 20
+    file_bytes: PositiveInt = Field(100 << 20, lt=1 << 29)  # both databases stop near 1 GB
+    attached_bytes: PositiveInt = 128 << 20  # of the uploaded files that one request names
     fetch_seconds: PositiveInt = 20
     prompt_logprobs: PositiveInt = 16_384  # tokens of a prompt that is scored
     n: PositiveInt = 16

@@ -34,6 +34,9 @@ RESTART_KEYS: dict[Stage, set[str]] = {
         *TransportSettings.model_fields,
         "served_model_name",
         "limits.body_bytes",
+        "limits.messages",
+        "limits.file_bytes",
+        "limits.attached_bytes",
     },
     Stage.RENDERER: {*_MODEL, *RendererSettings.model_fields},
     Stage.PARSER: {

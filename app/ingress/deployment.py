@@ -1,6 +1,8 @@
 """The Ingress deployment: the HTTP application, as Serve hosts it."""
 
 import asyncio
+import logging
+import os
 
 import ray
 from ray import serve
@@ -14,9 +16,12 @@ from app.ingress.access.capacity import MAX_OPEN_REQUESTS
 from app.ingress.access.quotas import Report
 from app.ingress.http.application import Application
 from app.ingress.stages import Stages
+from app.store.database import URL_VARIABLE, store_url
+from app.store.store import Store
 from app.util import process, tracing
 
 __all__ = ["MAX_OPEN_REQUESTS", "Ingress"]
+logger = logging.getLogger("ray.serve")
 
 
 @serve.ingress()
@@ -28,13 +33,16 @@ class Ingress:
         process.collect_garbage_in_short_pauses()
         tracing.start_exporter()
         stages = Stages(settings, ServeDeployment(renderer), ServeDeployment(parser))
-        self._application = application = Application(settings, stages)
+        store = _open_store(settings)
+        self._application = application = Application(settings, stages, store)
         await stages.listen(node_address())
-        loops = (
+        loops = [
             application.tick_forever(),
             application.keys.watch(),
             peers.share_quotas(application.keys, application.quotas, peers.broadcast),
-        )
+        ]
+        if store:
+            loops += [store.expire_forever(), application.stored.background.claim_forever()]
         self._loops = [asyncio.create_task(loop) for loop in loops]
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -56,3 +64,13 @@ class Ingress:
         for loop in self._loops:
             if loop.done():
                 loop.result()
+
+
+def _open_store(settings: Settings) -> Store | None:
+    if not settings.store:
+        return None
+    if URL_VARIABLE not in os.environ and sum(node["Alive"] for node in ray.nodes()) > 1:
+        # Each node would have its own SQLite file, and miss what the others had stored.
+        logger.warning("Nothing is stored: several nodes need PostgreSQL, in %s.", URL_VARIABLE)
+        return None
+    return Store(store_url(), settings)

@@ -7,53 +7,67 @@ from app.api.completions.batch import prompts_in, single_requests
 from app.config.settings import Settings
 from app.ingress.access.capacity import Capacity
 from app.ingress.access.quotas import Quotas
+from app.ingress.http.exchange import SizeLimit
 from app.ingress.prompt_list import PromptList
 from app.ingress.stages import Stages
+from app.ingress.stored.attachments import attach
 from app.ingress.telemetry.metrics import IngressMetrics
 from app.ingress.telemetry.record import RequestRecord
 from app.protocol.conversation import Json
 from app.protocol.errors import ApiError, ErrorCode
 from app.protocol.messages import Job, Submission
 from app.protocol.progress import Phase
+from app.store.store import Store
 
 
 class Pipeline:
     def __init__(
-        self, settings: Settings, stages: Stages, quotas: Quotas, metrics: IngressMetrics
+        self,
+        settings: Settings,
+        stages: Stages,
+        quotas: Quotas,
+        metrics: IngressMetrics,
+        store: Store | None,
     ) -> None:
         self.capacity = Capacity()
         self._settings, self._stages = settings, stages
-        self._quotas, self._metrics = quotas, metrics
+        self._quotas, self._metrics, self._store = quotas, metrics, store
 
     async def complete(self, request: RequestRecord) -> None:
-        async with self._admit(request) as submission:
+        async with self.admit(request) as submission:
             if request.api == "completions" and (prompts := prompts_in(submission.body)):
                 several = PromptList(self._stages, request, self._settings.limits.n)
                 await several.render(submission, single_requests(submission.body, prompts))
                 request.end_step("render")
                 await several.reply()
                 return
-            job = await self._render(request, submission)
+            job = await self.render(request, submission)
             if job.reply.stream:
-                await request.exchange.stream(self._generate(request, job, request.exchange.write))
+                await request.exchange.stream(self.generate(request, job, request.exchange.write))
             else:
                 parts: list[bytes] = []
-                await self._generate(request, job, parts.append)
+                await self.generate(request, job, parts.append)
                 await request.exchange.respond(b"".join(parts))
 
     async def tokenize(self, request: RequestRecord, api: str, *, count_only: bool = False) -> Json:
-        async with self._admit(request) as submission:
+        async with self.admit(request) as submission:
             submission.api, submission.count_only = api, count_only
-            return await self._stages.tokenize(submission, request.progress)
+            return await self.tokens_of(request, submission)
+
+    async def tokens_of(self, request: RequestRecord, submission: Submission) -> Json:
+        await attach(self._store, request, submission, self._settings.limits)
+        return await self._stages.tokenize(submission, request.progress)
 
     @asynccontextmanager
-    async def _admit(self, request: RequestRecord) -> AsyncIterator[Submission]:
+    async def admit(
+        self, request: RequestRecord, limit: SizeLimit | None = None
+    ) -> AsyncIterator[Submission]:
         """Reads the body, then holds a place under the key's quotas and this replica's limits."""
         exchange, key, settings = request.exchange, request.key, self._settings
-        limit, timeout_s = settings.limits.body_bytes, settings.upload_timeout_s
+        limit = limit or SizeLimit(settings.limits.body_bytes, "body_bytes")
         with self.capacity.memory(key.name) as request.hold_bytes:
             with self.capacity.upload(key.name):
-                body = await exchange.body(limit, timeout_s, request.hold_bytes)
+                body = await exchange.body(limit, settings.upload_timeout_s, request.hold_bytes)
                 request.end_step("upload")
                 try:
                     await self._quotas.acquire(key)
@@ -69,7 +83,8 @@ class Pipeline:
             finally:
                 self._quotas.release(key)
 
-    async def _render(self, request: RequestRecord, submission: Submission) -> Job:
+    async def render(self, request: RequestRecord, submission: Submission) -> Job:
+        await attach(self._store, request, submission, self._settings.limits)
         job = await self._stages.render(submission, request.progress)
         submission.body = b""  # it can be megabytes, and the reply can take minutes
         request.hold_bytes(0)
@@ -80,8 +95,12 @@ class Pipeline:
             request.exchange.response_headers.append((b"x-kimi-adaptations", kinds))
         return job
 
-    async def _generate(
-        self, request: RequestRecord, job: Job, write: Callable[[bytes], None]
+    async def generate(
+        self,
+        request: RequestRecord,
+        job: Job,
+        write: Callable[[bytes], None],
+        journal: bytearray | None = None,
     ) -> None:
         def on_phase(phase: Phase) -> None:
             if phase is Phase.DECODING:
@@ -89,7 +108,7 @@ class Pipeline:
                 self._metrics.observe_first_token(request)
 
         try:
-            await self._stages.generate(job, request.progress, write, on_phase)
+            await self._stages.generate(job, request.progress, write, on_phase, journal)
         except ApiError as error:
             # A refusal after a wait, or at a lowered priority, says nothing about the next request.
             if (

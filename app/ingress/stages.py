@@ -63,10 +63,14 @@ class Stages:
         progress: Progress,
         write: Callable[[bytes], None],
         on_phase: Callable[[Phase], None],
+        journal: bytearray | None = None,
     ) -> None:
         """Passes the reply's bytes to `write`, and keeps `progress` current. `on_phase` is called
-        when the request enters a phase, which it does at most once for each."""
+        when the request enters a phase, which it does at most once for each. The reply goes on
+        from `journal`, which grows with it."""
         receiver = _Receiver(job, progress, write, on_phase)
+        if journal is not None:
+            receiver.journal = journal
         policy = RetryPolicy("Parser", self._settings, job.affinity)
         while True:
             outcome = await self._parsers.stream(

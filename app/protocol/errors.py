@@ -12,9 +12,11 @@ class ErrorCode(StrEnum):
     LIMIT_EXCEEDED = "limit_exceeded"
     MODEL_NOT_FOUND = "model_not_found"
     OVERLOADED = "overloaded"
+    PREVIOUS_RESPONSE_NOT_FOUND = "previous_response_not_found"
     RATE_LIMIT_EXCEEDED = "rate_limit_exceeded"  # a key's quota
     SERVER_FULL = "server_full"  # a new session has to wait for a place
     SHUTTING_DOWN = "shutting_down"
+    STORE_UNAVAILABLE = "store_unavailable"
     UNAVAILABLE = "unavailable"
     UNSUPPORTED = "unsupported"
     UPLOAD_TIMEOUT = "upload_timeout"

@@ -20,7 +20,15 @@ secrets:
   rayToken: ""  # key `auth_token`
   hubToken: ""  # key `token`
   keysFile: ""  # key `keys.yaml`: named keys and their quotas. A change needs no restart
+  storeUrl: ""  # key `url`: your own PostgreSQL, as postgresql://USER:PASSWORD@HOST/NAME
 allowAnonymous: false  # serve without API keys
+
+# The PostgreSQL that keeps responses and files. It is not run with `secrets.storeUrl`, or with
+# `args: {store: false}`. Its pod is placed as the CPU pods are.
+store:
+  image: postgres:17  # another major version cannot read its volume
+  storageClassName: ""
+  size: 50Gi
 
 modelVolume:
   existingClaim: ""

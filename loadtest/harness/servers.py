@@ -48,7 +48,7 @@ def loopback_environment(folder: Path) -> dict[str, str]:
     """Left alone, Ray listens on the machine's address and asks cloud metadata addresses which
     provider it runs on, and vLLM reports usage."""
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    foreign = ("RAY_ADDRESS", "KIMI_API_KEYS", "OTEL_")
+    foreign = ("RAY_ADDRESS", "KIMI_API_KEYS", "KIMI_STORE_URL", "XDG_STATE_HOME", "OTEL_")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     return inherited | {
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),

@@ -200,13 +200,6 @@ def test_ai_sdk(sandbox, play, provider):
     assert_reasoning_dropped_at_the_second_message(play_ai_sdk(sandbox, play, provider))
 
 
-def test_ai_sdk_default_provider_goes_on_without_the_items_that_it_only_refers_to(sandbox, play):
-    turns = play_ai_sdk(sandbox, play, "openai")
-    assert turns[0].reasoning not in turns[1].prompt
-    for before, after in itertools.pairwise(turns):
-        assert after.cached_tokens >= before.prompt_tokens - BLOCK_TOKENS
-
-
 def test_the_sandbox_has_only_loopback_and_none_of_our_environment(sandbox):
     code = "import socket; print(socket.if_nameindex())"
     output = sandbox.run(f"python -c '{code}'; echo ${{PYTEST_CURRENT_TEST:-unset}} $HOME")

@@ -33,6 +33,8 @@ def environment_of(server, group):
     """The pod's variables, with its volumes in the server's folder."""
     given = {name: value for name, value in variables(group).items() if value}
     given = {name: re.sub("^/", f"{server.folder}/", value) for name, value in given.items()}
+    if "KIMI_STORE_URL" in given:  # there is no Service here
+        given["KIMI_STORE_URL"] = f"sqlite:///{server.folder}/store.db"
     return given | ({"KIMI_API_KEYS": KEYS[0]} if "KIMI_API_KEYS" in variables(group) else {})
 
 

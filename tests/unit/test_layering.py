@@ -10,7 +10,7 @@ APP = Path(__file__).parent.parent.parent / "app"
 PURE = {"protocol", "config", "schema", "kimi", "api", "sizing"}
 BASE = PURE | {"util"}
 STAGES = {"ingress", "renderer", "parser", "engine"}
-UNDER_STAGES = BASE | {"transport", "cluster", "admission", "doctor", "scaling"}
+UNDER_STAGES = BASE | {"transport", "cluster", "admission", "doctor", "scaling", "store"}
 MAY_IMPORT = {
     "protocol": set(),
     "util": {"protocol"},
@@ -24,6 +24,7 @@ MAY_IMPORT = {
     "cluster": BASE | {"transport"},
     "admission": BASE | {"transport"},
     "standin": BASE,
+    "store": BASE,
     **dict.fromkeys(STAGES, UNDER_STAGES),
     "scaling": set(),
     "launch": UNDER_STAGES,

@@ -1,4 +1,4 @@
-"""Reads OpenAI's Responses API into a `Request`. Nothing is stored between requests."""
+"""Reads OpenAI's Responses API into a `Request`. The Ingress has put stored items inline."""
 
 from typing import Literal
 
@@ -46,7 +46,7 @@ class ResponsesRequest(ConversationFields):
 def read_request(document: Json, reading: Reading) -> Request:
     for field in _STATEFUL:
         if document.get(field):
-            raise invalid(field, "this server stores nothing; send the whole conversation as input")
+            raise invalid(field, "not available here; send the whole conversation as input")
     reading.refuse_fields(document, {**UNSUPPORTED_FIELDS, "top_logprobs": (0,)})
     reading.ignore_fields(document, {"context_management": ([],)})
     reading.drop_hosted_tools(document, {"mcp_servers": ([],), "web_search_options": ()})

@@ -28,6 +28,7 @@ class Key:
     max_open_requests: int | None = None
     tokens_per_minute: int | None = None
     strict_api: bool = False
+    owner: str = "anonymous"  # of what it stores. Unlike a name, this never passes to another key
 
     @property
     def has_quota(self) -> bool:
@@ -64,6 +65,10 @@ class Keys:
                 return key
         message = "The API key is missing or wrong. Send it as a bearer token, or in x-api-key."
         raise ApiError(401, message, code=ErrorCode.INVALID_API_KEY)
+
+    def with_owner(self, owner: str) -> Key | None:
+        keys = self.by_name.values() or [ANONYMOUS]
+        return next((key for key in keys if key.owner == owner), None)
 
     async def watch(self) -> None:
         """Polls, since file events miss the symlink swap with which Kubernetes updates a Secret."""
@@ -126,6 +131,7 @@ class Keys:
             by_name[entry.name] = by_digest[entry.digest] = Key(
                 name=entry.name,
                 cache_salt="" if self._share_cache else _cache_salt(entry),
+                owner=sha256(b"owner" + entry.digest).hexdigest()[:32],
                 priority=entry.priority,
                 max_open_requests=entry.max_open_requests,
                 tokens_per_minute=entry.tokens_per_minute,

@@ -13,13 +13,16 @@ from app.cluster.ray_compat import keeping_our_request_id, set_request_id
 from app.config.settings import Settings
 from app.ingress.access.keys import Keys
 from app.ingress.access.quotas import Quotas
+from app.ingress.http.endpoint import Endpoint
 from app.ingress.http.exchange import Exchange, SlowClient
-from app.ingress.http.routes import Endpoint, Routes
+from app.ingress.http.routes import Routes
 from app.ingress.pipeline import Pipeline
 from app.ingress.stages import Stages
+from app.ingress.stored.routes import StoredRoutes
 from app.ingress.telemetry.metrics import IngressMetrics
 from app.ingress.telemetry.record import Ending, RequestRecord
 from app.protocol.errors import ApiError, ErrorCode
+from app.store.store import Store
 from app.util import tracing
 
 TICK_S = 1.0
@@ -29,12 +32,13 @@ _FILE_ONLY = {"log_to_stderr": False}
 
 
 class Application:
-    def __init__(self, settings: Settings, stages: Stages) -> None:
+    def __init__(self, settings: Settings, stages: Stages, store: Store | None = None) -> None:
         self.keys = Keys(settings.share_cache_between_keys)
         self.quotas = Quotas(self.keys)
         self._settings, self._metrics = settings, IngressMetrics()
-        self._pipeline = Pipeline(settings, stages, self.quotas, self._metrics)
-        self._routes = Routes(settings, stages, self._pipeline)
+        self._pipeline = Pipeline(settings, stages, self.quotas, self._metrics, store)
+        self.stored = StoredRoutes(settings, store, self.keys, self._pipeline, self.serve)
+        self._routes = Routes(settings, stages, self._pipeline, self.stored.table)
         self._handle: ASGIApp = self._exchange
         if settings.cors_origins:
             self._handle = CORSMiddleware(
@@ -50,11 +54,15 @@ class Application:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":  # Serve also offers the lifespan protocol, which is optional
             await self._handle(scope, receive, keeping_our_request_id(send))
+        elif scope["type"] == "websocket":
+            await self.stored.websockets(scope, receive, send)
 
     async def _exchange(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
+        await self.serve(exchange, self._routes.find(exchange.path))
+
+    async def serve(self, exchange: Exchange, route: Endpoint) -> None:
         set_request_id(exchange.id)
-        route = self._routes.find(exchange.path)
         with _span(exchange, route) as span:
             request = RequestRecord(exchange, route.api, tracing.traceparent_of(span))
             self._requests.add(request)
@@ -121,7 +129,7 @@ class Application:
             raise _shutting_down()
         if route.methods and exchange.method not in route.methods:
             exchange.response_headers.append((b"allow", ", ".join(route.methods).encode()))
-            raise ApiError(405, f"This route takes {route.methods[0]}.")
+            raise ApiError(405, f"This route takes {' or '.join(route.methods)}.")
         if (body := await route.handler(request)) is not None:
             await exchange.respond(body)
 

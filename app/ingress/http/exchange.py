@@ -5,9 +5,10 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 from msgspec.json import encode
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from app.api.open_stream import KEEP_ALIVE, open_stream
 from app.api.writer import ReplyWriter
@@ -29,6 +30,11 @@ _SSE = [
 ]
 
 
+class SizeLimit(NamedTuple):
+    bytes: int
+    name: str  # in `args.limits`
+
+
 class SlowClient(Exception):
     """The client has stopped reading its stream, and is dropped."""
 
@@ -38,6 +44,7 @@ class Exchange:
         self.id = uuid.uuid4().hex
         self.method: str = scope["method"]
         self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
+        self.query: bytes = scope.get("query_string", b"")
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.arrived = time.monotonic()
         self.response_headers: Headers = []  # added to whichever response is sent
@@ -67,7 +74,7 @@ class Exchange:
             self._interruption = error
             self._cancel_scope.reschedule(0)
 
-    async def body(self, limit: int, timeout_s: float, hold: Callable[[int], None]) -> bytes:
+    async def body(self, limit: SizeLimit, timeout_s: float, hold: Callable[[int], None]) -> bytes:
         """The whole body, decompressed. `limit` applies both before and after that. `hold` is told
         how many bytes are in memory, and raises if they are too many."""
         _check_size(int(self.headers.get(b"content-length", 0)), limit)
@@ -78,7 +85,7 @@ class Exchange:
             problem = f"body: the upload stalled for {timeout_s:g} s (upload_timeout_s)"
             raise ApiError(408, problem, "body", ErrorCode.UPLOAD_TIMEOUT) from None
         if encoding := self.headers.get(b"content-encoding"):
-            body = await decompress(body, encoding, limit)
+            body = await decompress(body, encoding, limit.bytes)
             _check_size(len(body), limit)
             hold(len(body))
         return body
@@ -135,7 +142,9 @@ class Exchange:
         elif self._quiet_s >= KEEP_ALIVE_PERIOD_S:
             self.write(KEEP_ALIVE)
 
-    async def _upload(self, limit: int, timeout_s: float, hold: Callable[[int], None]) -> bytes:
+    async def _upload(
+        self, limit: SizeLimit, timeout_s: float, hold: Callable[[int], None]
+    ) -> bytes:
         chunks, size, next_step = [], 0, UPLOAD_STEP_BYTES
         async with asyncio.timeout(timeout_s) as deadline:
             while True:
@@ -180,7 +189,23 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
 
-def _check_size(size: int, limit: int) -> None:
-    if size > limit:
-        problem = f"body: over the limit of {limit} (limits.body_bytes)"
+def inner_exchange(
+    path: str, body: bytes = b"", headers: Headers | None = None, send: Send | None = None
+) -> Exchange:
+    """A POST that has no HTTP connection of its own."""
+    messages: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def receive() -> Message:
+        return messages.pop()
+
+    async def discard(message: Message) -> None:
+        pass
+
+    scope = {"method": "POST", "path": path, "headers": headers or []}
+    return Exchange(scope, receive, send or discard)
+
+
+def _check_size(size: int, limit: SizeLimit) -> None:
+    if size > limit.bytes:
+        problem = f"body: over the limit of {limit.bytes} (limits.{limit.name})"
         raise ApiError(413, problem, "body", ErrorCode.LIMIT_EXCEEDED)

@@ -1,16 +1,16 @@
 """The route table, and the handlers that need no pipeline."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import cache
 
 from msgspec.json import encode
+from starlette.routing import compile_path
 
 from app.api.openapi import openapi_document
 from app.api.registry import APIS
 from app.api.tokens import DETOKENIZE, tokenizer_info
 from app.config.settings import Settings
 from app.ingress.catalog import Catalog, versions
+from app.ingress.http.endpoint import Endpoint
 from app.ingress.pipeline import Pipeline
 from app.ingress.stages import Stages
 from app.ingress.telemetry import cluster_metrics
@@ -20,22 +20,16 @@ from app.protocol.errors import ApiError, ErrorCode
 _ONE_MODEL = "/v1/models/"
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    methods: tuple[str, ...]
-    handler: Callable[[RequestRecord], Awaitable[bytes | None]]  # JSON to send, unless it has sent
-    api: str = "chat"  # whose format the request and its errors have
-    needs_key: bool = True
-    polled: bool = False  # by machines, so a success is not logged
-
-
 class Routes:
-    def __init__(self, settings: Settings, stages: Stages, pipeline: Pipeline) -> None:
+    def __init__(
+        self, settings: Settings, stages: Stages, pipeline: Pipeline, stored: dict[str, Endpoint]
+    ) -> None:
         self._stages, self._pipeline, self._family = stages, pipeline, settings.model_family
         self._catalog, self._cluster = Catalog(settings), cluster_metrics.ClusterMetrics()
         get, post = ("GET", "HEAD"), ("POST",)
         self._table = {
             **{api.path: Endpoint(post, pipeline.complete, name) for name, api in APIS.items()},
+            **stored,
             "/tokenize": Endpoint(post, self._tokenize),
             "/detokenize": Endpoint(post, self._detokenize),
             "/tokenizer_info": Endpoint(get, self._tokenizer_info),
@@ -48,11 +42,13 @@ class Routes:
             "/metrics": Endpoint(get, self._metrics, polled=True),
             "/health": Endpoint(get, self._health, needs_key=False, polled=True),
         }
+        self._patterns = [(compile_path(path)[0], found) for path, found in stored.items()]
         self._unknown = Endpoint((), self._no_such_route)
 
     def find(self, path: str) -> Endpoint:
         pattern = _ONE_MODEL + "{name}" if path.startswith(_ONE_MODEL) else path
-        return self._table.get(pattern, self._unknown)
+        with_ids = (found for regex, found in self._patterns if regex.fullmatch(path))
+        return self._table.get(pattern) or next(with_ids, self._unknown)
 
     async def _no_such_route(self, request: RequestRecord) -> None:
         raise ApiError(404, f"No such route. There are {', '.join(self._table)}.")

@@ -82,7 +82,7 @@ template:
         {{- include "kimi.image" . | nindent 8 }}
         {{- include "kimi.unprivileged" . | nindent 8 }}
         {{- include "kimi.stopHook" .Values.drainSeconds | nindent 8 }}
-        {{- include "kimi.env" (list (include "kimi.rayVariables" . | fromYaml) $keys $cpu.env) | nindent 8 }}
+        {{- include "kimi.env" (list (include "kimi.rayVariables" . | fromYaml) $keys (include "kimi.storeVariables" . | fromYaml) $cpu.env) | nindent 8 }}
         ports: [{name: serve, containerPort: 8000}, {name: metrics, containerPort: 8080}]
         resources:
           requests: {cpu: {{ quote $cpu.cores }}, memory: {{ $cpu.memory }}}

@@ -133,3 +133,19 @@ lifecycle:
 - {{ toJson . }}
 {{- end }}
 {{- end }}
+
+{{/* Not empty if the chart runs the store's database. */}}
+{{- define "kimi.runsPostgres" }}
+{{- $args := (first (include "kimi.serveConfig" . | fromYaml).applications).args }}
+{{- if and (dig "store" true $args) (not .Values.secrets.storeUrl) }}true{{ end }}
+{{- end }}
+
+{{/* The variables that lead an Ingress to the store, as YAML. */}}
+{{- define "kimi.storeVariables" -}}
+{{- if .Values.secrets.storeUrl -}}
+KIMI_STORE_URL: {valueFrom: {secretKeyRef: {name: {{ quote .Values.secrets.storeUrl }}, key: url}}}
+{{- else if include "kimi.runsPostgres" . -}}
+KIMI_STORE_URL: postgresql://kimi@{{ .Release.Name }}-store/kimi
+PGPASSWORD: {valueFrom: {secretKeyRef: {name: {{ .Release.Name }}-store, key: password}}}
+{{- end }}
+{{- end }}

@@ -1,6 +1,7 @@
 {{- $generated := dict }}
 {{- if not (or .Values.secrets.apiKeys .Values.allowAnonymous) }}{{ $_ := set $generated "keys" (include "kimi.apiKeySecret" .) }}{{ end }}
 {{- if not .Values.secrets.rayToken }}{{ $_ := set $generated "auth_token" (include "kimi.rayTokenSecret" .) }}{{ end }}
+{{- if include "kimi.runsPostgres" . }}{{ $_ := set $generated "password" (print .Release.Name "-store") }}{{ end }}
 {{- range $key, $name := $generated }}
 ---
 apiVersion: v1

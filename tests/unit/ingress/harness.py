@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from app.api.tokens import DETOKENIZE
 from app.config.settings import load_settings
 from app.ingress.http.application import Application
+from app.protocol.conversation import ReplyOptions, Sampling
 from app.protocol.events import Usage
 from app.protocol.messages import EngineInfo
 from app.protocol.progress import Phase
@@ -56,12 +57,13 @@ class FakeStages:
         body, context = json.loads(submission.body), submission.context
         return SimpleNamespace(
             context=context,
-            reply=SimpleNamespace(stream=body.get("stream", False)),
+            reply=SimpleNamespace(stream=body.get("stream", False), options=ReplyOptions()),
+            generation=SimpleNamespace(sampling=Sampling()),
             priority=body.get("priority", context.caller.priority),
             adaptations=self.adaptations,
         )
 
-    async def generate(self, job, progress, write, on_phase):
+    async def generate(self, job, progress, write, on_phase, journal=None):
         turn = self.turns[len(self.turns)] = Turn(job, progress, write, on_phase)
         await turn.result
 

@@ -72,7 +72,7 @@ async def test_the_openapi_document_has_the_version_and_only_routes_that_exist()
     assert document["info"]["version"] == (await ingress.get("/version")).json()["version"]
     assert CHAT in document["paths"]
     for path in document["paths"]:
-        assert (await ingress.get(path, "DELETE")).status == 405, path
+        assert (await ingress.get(path, "PUT")).status == 405, path
 
 
 @pytest.mark.parametrize(
