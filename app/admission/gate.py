@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from app.protocol.admission import Arrival, Decision, Verdict
 from app.protocol.errors import ApiError, ErrorCode
@@ -23,6 +23,9 @@ RETRY_GAP_S = 0.5  # a session that was queued this long before a request came i
 class OwnerClient(Protocol):
     async def ask(self, arrival: Arrival, waiting_session: int = 0) -> Decision:
         """Raises `CallInterrupted` if the owner has died. The next call reaches a new one."""
+
+    async def call(self, method: str, *args: object) -> Any:
+        """Any other method of `Owner`."""
 
     async def check_health(self) -> None:
         """Replaces an owner that has died or hangs."""

@@ -11,9 +11,11 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from app.admission.overview import Overviews
 from app.admission.sessions import State
 from app.admission.table import SessionTable
 from app.protocol.admission import Arrival, Decision, EngineReport, Orders
+from app.protocol.overview import Overview
 from app.transport.deployment import CallInterrupted, Deployment
 from app.transport.picker import Route
 from app.util.clock import Clock
@@ -41,6 +43,7 @@ class Owner:
         count_replicas: Callable[[], Awaitable[ReplicaCounts]],
     ) -> None:
         self.table = SessionTable()
+        self._overviews = Overviews(self.table)
         self._engines, self._family, self._clock = engines, family, clock
         self._count_replicas, self._counts = count_replicas, ReplicaCounts(0, 0)
         self._started_at = time.time()
@@ -62,6 +65,15 @@ class Owner:
         decision.one_shot_tokens = self.table.sizes.one_shot if self.table.rooms else 0
         return decision
 
+    async def status(self) -> Overview:
+        return self._overviews.status(self._clock.now())
+
+    async def sessions(self, caller: str | None) -> Overview:
+        return self._overviews.sessions(caller, self._clock.now())
+
+    async def end_session(self, session: int, caller: str | None) -> list[int] | None:
+        return self.table.end(session, caller, self._clock.now())
+
     async def check_health(self) -> None:
         for loop in self._loops:
             if loop.done():
@@ -75,6 +87,7 @@ class Owner:
         while True:
             if self._recovered.is_set():
                 self.table.tick(self._clock.now())
+                self._overviews.sample(time.time(), self._clock.now())
                 self._ticked.set()
                 self._ticked = asyncio.Event()
             for engine in self._replicas - self._polls.keys():  # a frozen one holds up no other

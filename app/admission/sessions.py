@@ -7,7 +7,7 @@ a full prefill. A session therefore needs a place on an Engine, and a new one wa
 
     WAITING ─► RESERVED ─► LIVE ◄─► PAUSED      No move leads from an admitted state back to
        ▲                   │ │        ▲         WAITING, but through YIELDED, which a session
-       └───── YIELDED ◄────┘ └► LAPSED┘         enters only between two tasks.
+       └───── YIELDED ◄────┘ └► LAPSED┘         enters only between two tasks, or through ENDED.
 """
 
 from dataclasses import dataclass, field
@@ -31,6 +31,7 @@ class State(Enum):
     PAUSED = auto()  # admitted, and in the queue ahead of every new session
     LAPSED = auto()  # admitted, and silent for so long that its place was freed
     YIELDED = auto()  # a session with a better claim took its place between two tasks
+    ENDED = auto()  # by an operator, or by its own key
     FORGOTTEN = auto()
 
 
@@ -40,6 +41,7 @@ class Event(Enum):
     ROOM = auto()  # its turn has come, and an Engine has room
     DISPLACED = auto()  # its Engine is gone, or the sessions there have outgrown the cache
     OUTRANKED = auto()
+    END = auto()
     TIMEOUT = auto()
 
 
@@ -71,7 +73,10 @@ MOVES: dict[State, dict[Event, State]] = {
         Event.WORKED: State.PAUSED,
         Event.TIMEOUT: State.FORGOTTEN,
     },
+    State.ENDED: {Event.REQUEST: State.WAITING, Event.TIMEOUT: State.FORGOTTEN},
 }
+for _moves in MOVES.values():
+    _moves[Event.END] = State.ENDED
 WITH_A_PLACE = (State.RESERVED, State.LIVE)
 
 

@@ -22,7 +22,7 @@ from app.protocol.admission import (
 )
 
 MAX_WAITING, MAX_WAITING_PER_KEY = 4_000, 1_000
-MAX_REMEMBERED = 20_000  # in each of the states LAPSED and YIELDED
+MAX_REMEMBERED = 20_000  # in each of the states LAPSED, YIELDED and ENDED
 QUEUE_COPY_LENGTH = 500
 
 
@@ -94,7 +94,7 @@ class SessionTable:
     def orders(self, engine: str, owner_started_at: float, now: float) -> Orders:
         orders = Orders(engine, owner_started_at)
         if room := self.rooms.get(engine):
-            paused, queue = self.sessions.in_state(State.PAUSED), self._queue(now)
+            paused, queue = self.sessions.in_state(State.PAUSED), self.queue(now)
             wanted = sum(room.charge(session, now) for session in paused + queue)
             orders.places = {id for id, s in room.sessions.items() if s.state is State.LIVE}
             orders.demand = (room.charged + wanted / len(self.rooms)) / room.tokens
@@ -104,6 +104,14 @@ class SessionTable:
                 orders.waiting, orders.paused = len(queue), len(paused)
                 orders.queue = [_queued(s, now) for s in unserved[:QUEUE_COPY_LENGTH]]
         return orders
+
+    def end(self, session_id: int, caller: str | None, now: float) -> list[int] | None:
+        """Frees the session's place or turn, and returns its keys. None if it is another key's."""
+        session = self.sessions.by_id.get(session_id)
+        if session is None or caller not in (None, session.caller):
+            return None
+        self._move(session, Event.END, now)
+        return list(session.keys)
 
     def has_place(self, session_id: int) -> bool:
         session = self.sessions.by_id.get(session_id)
@@ -116,13 +124,17 @@ class SessionTable:
             return
         if state not in WITH_A_PLACE and (room := self.rooms.get(session.engine)):
             room.sessions.pop(session.id, None)
-        if state is State.PAUSED or session.state is State.YIELDED:
+        if state is State.PAUSED or session.state in (State.YIELDED, State.ENDED):
             session.queued_at = now
         session.moved_at = now
         self.sessions.set_state(session, state)
 
     def _time_out(self, state: State, sessions: dict[int, Session], now: float) -> None:
-        if state in (State.LAPSED, State.YIELDED):  # these are many, and time out in order
+        if state in (
+            State.LAPSED,
+            State.YIELDED,
+            State.ENDED,
+        ):  # these are many, and time out in order
             while oldest := next(iter(sessions.values()), None):
                 if len(sessions) <= MAX_REMEMBERED and now < oldest.times_out_at(0, now):
                     return
@@ -207,7 +219,7 @@ class SessionTable:
         ):
             if not self._resume(session, rooms, now):
                 return
-        for session in self._queue(now):
+        for session in self.queue(now):
             if not self._reserve(session, rooms, now):
                 return
 
@@ -266,7 +278,7 @@ class SessionTable:
             return Decision(Verdict.NO_ENGINE, session.id)
         if session.state is State.PAUSED:
             return Decision(Verdict.PAUSED, session.id)
-        position = self._queue(now).index(session) + 1
+        position = self.queue(now).index(session) + 1
         decision = Decision(Verdict.QUEUED, session.id, position=position)
         decision.waited_s = now - session.queued_at
         if not self.sessions.by_state[State.PAUSED]:
@@ -274,7 +286,8 @@ class SessionTable:
             decision.expected_wait_s = wait_s
         return decision
 
-    def _queue(self, now: float) -> list[Session]:
+    def queue(self, now: float) -> list[Session]:
+        """The new sessions that are expected to retry, in order."""
         expected = [s for s in self.sessions.in_state(State.WAITING) if s.is_expected(now)]
         return waiting.in_order(expected, self._places()) if expected else []
 

@@ -14,6 +14,7 @@ from app.config.settings import Settings
 from app.ingress.access import peers
 from app.ingress.access.capacity import MAX_OPEN_REQUESTS
 from app.ingress.access.quotas import Report
+from app.ingress.admin.cluster import ServeCluster
 from app.ingress.http.application import Application
 from app.ingress.stages import Stages
 from app.store.database import URL_VARIABLE, store_url
@@ -34,11 +35,12 @@ class Ingress:
         tracing.start_exporter()
         stages = Stages(settings, ServeDeployment(renderer), ServeDeployment(parser))
         store = _open_store(settings)
-        self._application = application = Application(settings, stages, store)
+        self._application = application = Application(settings, stages, store, ServeCluster())
         await stages.listen(node_address())
         loops = [
             application.tick_forever(),
             application.keys.watch(),
+            application.meter.flush_forever(),
             peers.share_quotas(application.keys, application.quotas, peers.broadcast),
         ]
         if store:
@@ -47,6 +49,15 @@ class Ingress:
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._application
+
+    async def activity(self, method: str, args: tuple[object, ...]) -> object:
+        """For the `/admin` routes of every replica."""
+        return getattr(self._application.activity, method)(*args)
+
+    async def __del__(self) -> None:
+        """Serve calls this once the replica has drained."""
+        if hasattr(self, "_application"):
+            await self._application.meter.flush()
 
     async def receive_report(self, report: Report) -> None:
         self._application.quotas.receive(report)

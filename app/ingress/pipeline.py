@@ -7,6 +7,7 @@ from app.api.completions.batch import prompts_in, single_requests
 from app.config.settings import Settings
 from app.ingress.access.capacity import Capacity
 from app.ingress.access.quotas import Quotas
+from app.ingress.access.usage import UsageMeter
 from app.ingress.http.exchange import SizeLimit
 from app.ingress.prompt_list import PromptList
 from app.ingress.stages import Stages
@@ -26,10 +27,11 @@ class Pipeline:
         settings: Settings,
         stages: Stages,
         quotas: Quotas,
+        meter: UsageMeter,
         metrics: IngressMetrics,
         store: Store | None,
     ) -> None:
-        self.capacity = Capacity()
+        self.capacity, self._meter = Capacity(), meter
         self._settings, self._stages = settings, stages
         self._quotas, self._metrics, self._store = quotas, metrics, store
 
@@ -84,12 +86,13 @@ class Pipeline:
                 self._quotas.release(key)
 
     async def render(self, request: RequestRecord, submission: Submission) -> Job:
+        self._meter.check_budget(request.key)
         await attach(self._store, request, submission, self._settings.limits)
         job = await self._stages.render(submission, request.progress)
         submission.body = b""  # it can be megabytes, and the reply can take minutes
         request.hold_bytes(0)
         request.end_step("render")
-        request.adaptations = job.adaptations
+        request.adaptations, request.conversation = job.adaptations, job.affinity.conversation
         if job.adaptations:
             kinds = ", ".join(job.adaptations).encode()
             request.exchange.response_headers.append((b"x-kimi-adaptations", kinds))

@@ -10,6 +10,7 @@ import msgspec
 
 from app.config.settings import Settings
 from app.protocol.conversation import Json
+from app.protocol.errors import ApiError, ErrorCode
 from app.protocol.messages import Affinity, EngineInfo, Failure, Job, Submission
 from app.protocol.opening import opening_key
 from app.protocol.progress import Phase, Progress
@@ -27,6 +28,7 @@ from app.transport.client import StageClient
 from app.transport.deployment import CallInterrupted, Deployment
 from app.transport.failover import prepare_retry
 from app.transport.inbox import Inbox, Stream
+from app.transport.picker import Route
 from app.transport.retry import RetryPolicy
 
 PROBE_TIMEOUT_S = 4.5  # long enough to get past one frozen replica
@@ -92,8 +94,21 @@ class Stages:
         """What an Engine says of itself, if every stage answers. Callers share one probe."""
         return await asyncio.shield(self._start_probe())
 
+    async def ask_owner(self, method: str, *args: object) -> Any:
+        """Calls the owner of the session table, through a Parser."""
+        with contextlib.suppress(CallInterrupted):
+            for answer in await self._parsers.call(
+                "ask_owner", "admin", Route(), method, args, timeout_s=PROBE_TIMEOUT_S
+            ):
+                return answer
+        message = "The session table cannot be reached. It needs a Parser replica."
+        raise ApiError(503, message, code=ErrorCode.UNAVAILABLE)
+
+    async def known_engine(self) -> EngineInfo | None:
+        return self._engine_info or await self.probe()
+
     async def known_context_length(self) -> int | None:
-        info = self._engine_info or await self.probe()
+        info = await self.known_engine()
         return info.context_length if info else None
 
     def _start_probe(self) -> asyncio.Task[EngineInfo | None]:

@@ -57,7 +57,7 @@ async def ready_lines(config: ConfigFile) -> list[str]:
                 f", with a context of {engine.context_length:,} tokens and a KV cache of "
                 f"{engine.cache_tokens:,} tokens per Engine"
             )
-        lines.append(f"{line}.")
+        lines.append(f"{line}. The console is at {origin}{prefix}/console")
     return lines
 
 

@@ -35,11 +35,8 @@ class SessionOwner:
         self._settings, self._application, self._deployment = settings, application, deployment
         self._owner: Owner | None = None
 
-    async def ask(self, arrival: Arrival, waiting_session: int) -> Decision:
-        return await self._started().ask(arrival, waiting_session)
-
-    async def check_health(self) -> None:
-        await self._started().check_health()
+    async def call(self, method: str, *args: object) -> Any:
+        return await getattr(self._started(), method)(*args)
 
     def _started(self) -> Owner:
         """Ray runs an actor's constructor outside its event loop."""
@@ -71,16 +68,16 @@ class ActorClient:
         self._finding = asyncio.Lock()
 
     async def ask(self, arrival: Arrival, waiting_session: int = 0) -> Decision:
-        return await self._call("ask", arrival, waiting_session)
+        return await self.call("ask", arrival, waiting_session)
 
     async def check_health(self) -> None:
-        await self._call("check_health")
+        await self.call("check_health")
 
-    async def _call(self, method: str, *args: object) -> Any:
+    async def call(self, method: str, *args: object) -> Any:
         actor = self._actor or await self._find()
         try:
             async with asyncio.timeout(HUNG_AFTER_S):
-                return await getattr(actor, method).remote(*args)
+                return await actor.call.remote(method, *args)
         except (RayError, TimeoutError) as error:
             is_a_fault_of_the_request = isinstance(error, ray.exceptions.RayTaskError) and args
             if is_a_fault_of_the_request:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from functools import partial
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -44,6 +45,15 @@ class ParserService:
         """What a working Engine says of itself, or None if there is none."""
         info, route = await self._engines.probe("describe", DESCRIBE_TIMEOUT_S)
         return info and replace(info, replicas=len(route.replicas))
+
+    async def ask_owner(
+        self, method: str, args: tuple[object, ...], route: Route
+    ) -> tuple[Any, ...]:
+        """For the Ingress's `/admin` routes. The answer, or nothing if the owner has just died."""
+        try:
+            return (await self._owner.call(method, *args),)
+        except CallInterrupted:
+            return ()
 
     async def ready(self, route: Route) -> None:
         """Readiness probe: any reply means that the replica is up."""

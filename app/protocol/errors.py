@@ -6,8 +6,11 @@ from enum import StrEnum
 class ErrorCode(StrEnum):
     """The `code` of an error's body."""
 
+    CANCELLED = "cancelled"  # through `/admin`
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
     FAILOVER_EXHAUSTED = "failover_exhausted"
+    FORBIDDEN = "forbidden"
+    INSUFFICIENT_QUOTA = "insufficient_quota"  # a key's monthly budget
     INVALID_API_KEY = "invalid_api_key"
     LIMIT_EXCEEDED = "limit_exceeded"
     MODEL_NOT_FOUND = "model_not_found"

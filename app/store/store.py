@@ -35,7 +35,7 @@ class Store:
         self._logged_at = -LOG_PERIOD_S
 
     async def read(self, owner: str, work: Callable[[Records], T]) -> T:
-        return await self._run(lambda connection: work(self._records(connection, owner)))
+        return await self.run(lambda connection: work(self._records(connection, owner)))
 
     async def write(self, owner: str, work: Callable[[Records], T]) -> T:
         """All of `work` or none of it. It is durable when this returns."""
@@ -50,7 +50,7 @@ class Store:
         """The owners and ids of records whose unfinished work nobody is doing."""
         query = sa.select(records.c.owner, records.c.id).where(records.c.due_at <= self._clock())
         query = query.order_by(records.c.due_at).limit(limit)
-        return await self._run(lambda c: [(owner, id) for owner, id in c.execute(query)])
+        return await self.run(lambda c: [(owner, id) for owner, id in c.execute(query)])
 
     async def expire(self) -> None:
         def delete_some(own: Records) -> bool:
@@ -59,7 +59,7 @@ class Store:
             return bool(expired)
 
         query = sa.select(records.c.owner).where(is_expired(self._clock(), self.life_s)).distinct()
-        for owner in await self._run(lambda connection: connection.scalars(query).all()):
+        for owner in await self.run(lambda connection: connection.scalars(query).all()):
             while await self.write(owner, delete_some):
                 pass
 
@@ -76,7 +76,8 @@ class Store:
     def _records(self, connection: sa.Connection, owner: str) -> Records:
         return Records(connection, owner, self._clock(), self.life_s, self._max_bytes)
 
-    async def _run(self, work: Callable[[sa.Connection], T]) -> T:
+    async def run(self, work: Callable[[sa.Connection], T]) -> T:
+        """For the tables that have no owner."""
         try:
             async with asyncio.timeout(CALL_TIMEOUT_S):
                 return await asyncio.wrap_future(self._threads.submit(self._transaction, work))

@@ -43,3 +43,19 @@ records = sa.Table(
     sa.Index("records_by_expiry", "expires_at"),
     sa.Index("records_by_due_time", "due_at"),
 )
+
+# Counts only, by the day in UTC and the key's name. They never expire.
+usage = sa.Table(
+    "usage",
+    metadata,
+    sa.Column("day", sa.Date, primary_key=True),
+    sa.Column("key_name", sa.Text, primary_key=True),
+    sa.Column("model", sa.Text, primary_key=True),
+    sa.Column("requests", sa.BigInteger, nullable=False),
+    sa.Column("prompt_tokens", sa.BigInteger, nullable=False),
+    sa.Column("cached_tokens", sa.BigInteger, nullable=False),
+    sa.Column("completion_tokens", sa.BigInteger, nullable=False),
+    sa.Column("reasoning_tokens", sa.BigInteger, nullable=False),
+    sa.Column("refusals", sa.BigInteger, nullable=False),
+    sa.Column("waited_ms", sa.BigInteger, nullable=False),
+)

@@ -196,6 +196,9 @@ class FakeOwnerActor:
         finally:
             self._calls.discard(call)
 
+    async def call(self, method, *args):
+        return await getattr(self._running(), method)(*args)
+
     async def check_health(self):
         await self._running().check_health()
 

@@ -21,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="the name that logs and metrics show")
     parser.add_argument("--max-open-requests", type=positive_integer, metavar="N")
     parser.add_argument("--tokens-per-minute", type=positive_integer, metavar="N")
+    parser.add_argument("--tokens-per-month", type=positive_integer, metavar="N")
+    parser.add_argument("--expires", metavar="YYYY-MM-DD", help="the last day on which it works")
+    parser.add_argument("--admin", action="store_true", help="it sees and cancels every key's work")
     parser.add_argument("--priority", type=int, default=0, metavar="N", help="higher goes first")
     parser.add_argument("--cache-group", metavar="GROUP", help="whose cached prompts to share")
     parser.add_argument("--strict-api", action="store_true", help="refuse what would be adapted")
@@ -34,6 +37,9 @@ def run(arguments: argparse.Namespace) -> int:
             sha256=sha256(key.encode()).hexdigest(),
             max_open_requests=arguments.max_open_requests,
             tokens_per_minute=arguments.tokens_per_minute,
+            tokens_per_month=arguments.tokens_per_month,
+            expires=arguments.expires,
+            admin=arguments.admin,
             priority=arguments.priority,
             cache_group=arguments.cache_group,
             strict_api=arguments.strict_api,

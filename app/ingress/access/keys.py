@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, date, datetime
 from hashlib import sha256
 from pathlib import Path
 
@@ -28,6 +29,9 @@ class Key:
     max_open_requests: int | None = None
     tokens_per_minute: int | None = None
     strict_api: bool = False
+    admin: bool = False
+    tokens_per_month: int | None = None
+    expires: date | None = None  # it works until the end of that day, in UTC
     owner: str = "anonymous"  # of what it stores. Unlike a name, this never passes to another key
 
     @property
@@ -35,7 +39,7 @@ class Key:
         return bool(self.max_open_requests or self.tokens_per_minute)
 
 
-ANONYMOUS = Key("anonymous")  # every caller of a server that has no keys
+ANONYMOUS = Key("anonymous", admin=True)  # every caller of a server that has no keys
 
 
 class Keys:
@@ -62,6 +66,9 @@ class Keys:
         for sent in (bearer * (scheme.lower() == b"bearer"), headers.get(b"x-api-key", b"")):
             # The lookup's timing can reveal only something about a hash, not about a key.
             if key := self._by_digest.get(sha256(sent.strip()).digest()):
+                if key.expires and key.expires < datetime.now(UTC).date():
+                    message = f"The API key {key.name!r} expired on {key.expires}."
+                    raise ApiError(401, message, code=ErrorCode.INVALID_API_KEY)
                 return key
         message = "The API key is missing or wrong. Send it as a bearer token, or in x-api-key."
         raise ApiError(401, message, code=ErrorCode.INVALID_API_KEY)
@@ -133,6 +140,9 @@ class Keys:
                 cache_salt="" if self._share_cache else _cache_salt(entry),
                 owner=sha256(b"owner" + entry.digest).hexdigest()[:32],
                 priority=entry.priority,
+                admin=entry.admin,
+                tokens_per_month=entry.tokens_per_month,
+                expires=entry.expires,
                 max_open_requests=entry.max_open_requests,
                 tokens_per_minute=entry.tokens_per_minute,
                 strict_api=entry.strict_api,

@@ -5,6 +5,7 @@ An error names a line and an entry. It never quotes a value, which could be a ke
 
 import difflib
 import re
+from datetime import date
 from hashlib import sha256
 from typing import Annotated, Self
 
@@ -33,6 +34,9 @@ class Entry(BaseModel):
     tokens_per_minute: PositiveInt | None = Field(default=None, lt=2**53)
     priority: int = Field(default=0, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
     cache_group: Name | None = None
+    admin: bool = False
+    tokens_per_month: PositiveInt | None = Field(default=None, lt=2**53)
+    expires: date | None = None
     strict_api: bool = False
 
     @model_validator(mode="after")

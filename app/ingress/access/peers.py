@@ -19,7 +19,7 @@ logger = logging.getLogger("ray.serve")
 
 async def broadcast(report: Report) -> None:
     """A replica that is draining no longer receives reports, but still sends its own."""
-    response = _own_deployment().broadcast("receive_report", report)
+    response = own_deployment().broadcast("receive_report", report)
     await response.results_async(timeout_s=HEARTBEAT_S, return_exceptions=True)
 
 
@@ -48,6 +48,6 @@ async def share_quotas(
 
 
 @cache
-def _own_deployment() -> DeploymentHandle:
+def own_deployment() -> DeploymentHandle:
     context = serve.get_replica_context()
     return serve.get_deployment_handle(context.deployment, context.app_name)

@@ -11,8 +11,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from app.api.registry import APIS
 from app.cluster.ray_compat import keeping_our_request_id, set_request_id
 from app.config.settings import Settings
-from app.ingress.access.keys import Keys
+from app.ingress.access.browsers import refuse_other_sites
+from app.ingress.access.keys import ANONYMOUS, Keys
 from app.ingress.access.quotas import Quotas
+from app.ingress.access.usage import UsageMeter
+from app.ingress.admin.activity import Activity
+from app.ingress.admin.cluster import Cluster
+from app.ingress.admin.live import LiveView
+from app.ingress.admin.routes import admin_routes
+from app.ingress.admin.usage import UsageRoutes
 from app.ingress.http.endpoint import Endpoint
 from app.ingress.http.exchange import Exchange, SlowClient
 from app.ingress.http.routes import Routes
@@ -32,13 +39,22 @@ _FILE_ONLY = {"log_to_stderr": False}
 
 
 class Application:
-    def __init__(self, settings: Settings, stages: Stages, store: Store | None = None) -> None:
+    def __init__(
+        self, settings: Settings, stages: Stages, store: Store | None, cluster: Cluster
+    ) -> None:
         self.keys = Keys(settings.share_cache_between_keys)
         self.quotas = Quotas(self.keys)
         self._settings, self._metrics = settings, IngressMetrics()
-        self._pipeline = Pipeline(settings, stages, self.quotas, self._metrics, store)
+        self._requests: set[RequestRecord] = set()
+        self.meter, self.activity = (
+            UsageMeter(store, self.keys, settings.model),
+            Activity(self._requests),
+        )
+        self._pipeline = Pipeline(settings, stages, self.quotas, self.meter, self._metrics, store)
+        live = LiveView(settings, stages, cluster, self.keys, self.meter)
+        admin = admin_routes(live, UsageRoutes(store, self.keys, self.meter))
         self.stored = StoredRoutes(settings, store, self.keys, self._pipeline, self.serve)
-        self._routes = Routes(settings, stages, self._pipeline, self.stored.table)
+        self._routes = Routes(settings, stages, self._pipeline, self.stored.table | admin)
         self._handle: ASGIApp = self._exchange
         if settings.cors_origins:
             self._handle = CORSMiddleware(
@@ -48,7 +64,6 @@ class Application:
                 allow_headers=["*"],
                 expose_headers=["*"],
             )
-        self._requests: set[RequestRecord] = set()
         self._stopping = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -84,6 +99,8 @@ class Application:
         """One timer does the periodic work of every request, so that a token costs none."""
         for request in self._requests:
             request.exchange.tick(period_s, self._settings.slow_client_timeout_s)
+            if request.first_token_s is not None:
+                self._meter(request, ended=False)
             if request.key.tokens_per_minute:
                 self.quotas.charge(request.key.name, request.take_uncharged_tokens(ended=False))
         self._metrics.flush(
@@ -103,6 +120,7 @@ class Application:
         for _ in range(20):
             if self._requests:
                 await asyncio.sleep(FAREWELL_S / 20)
+        await self.meter.flush()
 
     async def _answer(self, request: RequestRecord, route: Endpoint) -> None:
         exchange = request.exchange
@@ -125,6 +143,10 @@ class Application:
         exchange = request.exchange
         if route.needs_key:
             request.key = self.keys.identify(exchange.headers)
+        if request.key is ANONYMOUS:
+            refuse_other_sites(exchange.headers, self._settings.cors_origins, route.is_private)
+        if route.is_private:
+            exchange.response_headers.append((b"cache-control", b"no-store"))
         if self._stopping:
             raise _shutting_down()
         if route.methods and exchange.method not in route.methods:
@@ -133,10 +155,18 @@ class Application:
         if (body := await route.handler(request)) is not None:
             await exchange.respond(body)
 
+    def _meter(self, request: RequestRecord, *, ended: bool) -> None:
+        if counts := request.take_unmetered_usage(ended=ended):
+            self.meter.count(request.key.name, counts)
+            self.activity.count(counts)
+
     def _account(self, request: RequestRecord, route: Endpoint, span: Span) -> None:
         if request.exchange.method not in ("GET", "HEAD", "OPTIONS"):
             self.quotas.charge(request.key.name, request.take_uncharged_tokens(ended=True))
             self._metrics.count(request)
+            if request.key.name and not route.is_private:
+                self._meter(request, ended=True)
+                self.activity.ended(request)
         if not (route.polled and request.ending is Ending.OK):
             logger.info(request.log_line(), extra=_FILE_ONLY)
         if span.is_recording():

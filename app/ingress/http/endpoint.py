@@ -14,6 +14,7 @@ class Endpoint:
     api: str = "chat"  # whose format the request and its errors have
     needs_key: bool = True
     polled: bool = False  # by machines, so a success is not logged
+    is_private: bool = False  # it tells about callers: not for a cache, nor counted as usage
 
 
 Serve = Callable[[Exchange, Endpoint], Coroutine[object, object, None]]  # `Application.serve`

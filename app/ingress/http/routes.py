@@ -9,6 +9,7 @@ from app.api.openapi import openapi_document
 from app.api.registry import APIS
 from app.api.tokens import DETOKENIZE, tokenizer_info
 from app.config.settings import Settings
+from app.ingress.admin.live import visible_to
 from app.ingress.catalog import Catalog, versions
 from app.ingress.http.endpoint import Endpoint
 from app.ingress.pipeline import Pipeline
@@ -22,14 +23,14 @@ _ONE_MODEL = "/v1/models/"
 
 class Routes:
     def __init__(
-        self, settings: Settings, stages: Stages, pipeline: Pipeline, stored: dict[str, Endpoint]
+        self, settings: Settings, stages: Stages, pipeline: Pipeline, others: dict[str, Endpoint]
     ) -> None:
         self._stages, self._pipeline, self._family = stages, pipeline, settings.model_family
         self._catalog, self._cluster = Catalog(settings), cluster_metrics.ClusterMetrics()
         get, post = ("GET", "HEAD"), ("POST",)
         self._table = {
             **{api.path: Endpoint(post, pipeline.complete, name) for name, api in APIS.items()},
-            **stored,
+            **others,
             "/tokenize": Endpoint(post, self._tokenize),
             "/detokenize": Endpoint(post, self._detokenize),
             "/tokenizer_info": Endpoint(get, self._tokenizer_info),
@@ -42,7 +43,9 @@ class Routes:
             "/metrics": Endpoint(get, self._metrics, polled=True),
             "/health": Endpoint(get, self._health, needs_key=False, polled=True),
         }
-        self._patterns = [(compile_path(path)[0], found) for path, found in stored.items()]
+        self._patterns = [
+            (compile_path(path)[0], found) for path, found in others.items() if "{" in path
+        ]
         self._unknown = Endpoint((), self._no_such_route)
 
     def find(self, path: str) -> Endpoint:
@@ -88,7 +91,7 @@ class Routes:
         return _openapi_json()
 
     async def _metrics(self, request: RequestRecord) -> None:
-        page = await self._cluster.page()
+        page = await self._cluster.page(visible_to(request.key))
         await request.exchange.respond(page, content_type=cluster_metrics.CONTENT_TYPE)
 
     async def _health(self, request: RequestRecord) -> bytes:

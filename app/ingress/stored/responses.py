@@ -42,7 +42,7 @@ class Responses:
             job = await self._pipeline.render(request, submission)
             options = job.reply.options
             options.repeated_fields = encode(
-                raw_fields(options.repeated_fields) | turn.repeated_fields(job.generation.sampling)
+                raw_fields(options.repeated_fields) | turn.repeated_fields()
             )
             if not turn.background:
                 request.hold_bytes(turn.shrink(will_remember=remembered is not None))

@@ -17,7 +17,7 @@ from app.ingress.stored.common import (
     new_id,
     raw_fields,
 )
-from app.protocol.conversation import Json, Sampling
+from app.protocol.conversation import Json
 from app.protocol.errors import ApiError, ErrorCode, invalid, over_limit
 from app.store.records import Record, Records
 from app.store.store import Store
@@ -126,13 +126,9 @@ class Turn:
             self.history, self._chained = self.history[self._chained :], 0
         return sum(map(len, self.history))
 
-    def repeated_fields(self, sampling: Sampling) -> Json:
+    def repeated_fields(self) -> Json:
         """The fields of the response that the API's reader cannot know."""
         fields = {
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "presence_penalty": sampling.presence_penalty or 0,
-            "frequency_penalty": sampling.frequency_penalty or 0,
             "store": self.is_stored,
             "background": self.background,
             "previous_response_id": self.previous_id or None,

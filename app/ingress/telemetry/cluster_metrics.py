@@ -1,6 +1,7 @@
 """`GET /metrics`: what Ray exports on each node's own port, as one Prometheus page."""
 
 import asyncio
+import copy
 import logging
 import ssl
 import time
@@ -13,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from app.cluster.ray_compat import auth_headers
+from app.ingress.telemetry.metrics import label
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 # Each series of these has its own worker's id as a label, so no two nodes have the same series.
@@ -36,17 +38,19 @@ def node_urls() -> list[str]:
 class ClusterMetrics:
     def __init__(self, urls: Callable[[], list[str]] = node_urls) -> None:
         self._urls = urls
-        self._scrape: asyncio.Task[bytes] | None = None
+        self._scrape: asyncio.Task[list[Metric]] | None = None
         self._scraped_at = 0.0
 
-    async def page(self) -> bytes:
-        """Callers share one scrape, so that polling this route cannot load the cluster."""
+    async def page(self, key: str | None) -> bytes:
+        """Given a key's name, it leaves out the other keys' series. Callers share one scrape, so
+        that polling this route cannot load the cluster."""
         stale = time.monotonic() - self._scraped_at > PAGE_LIFE_S
         if self._scrape is None or (self._scrape.done() and stale):
             self._scrape = asyncio.create_task(self._scrape_nodes())
-        return await asyncio.shield(self._scrape)
+        families = await asyncio.shield(self._scrape)
+        return await asyncio.to_thread(generate_latest, _Families(families, key and label(key)))
 
-    async def _scrape_nodes(self) -> bytes:
+    async def _scrape_nodes(self) -> list[Metric]:
         try:
             urls = await asyncio.to_thread(self._urls)
             # Without `trust_env`, no proxy gets to see Ray's token.
@@ -64,7 +68,7 @@ class ClusterMetrics:
             self._scraped_at = time.monotonic()
 
 
-def merge(pages: Iterable[str]) -> bytes:
+def merge(pages: Iterable[str]) -> list[Metric]:
     """The format wants each metric's HELP and TYPE once, and all its samples after them."""
     families: dict[tuple[str, str], Metric] = {}
     for page in pages:
@@ -73,15 +77,18 @@ def merge(pages: Iterable[str]) -> bytes:
                 continue
             if (first := families.setdefault((family.name, family.type), family)) is not family:
                 first.samples += family.samples
-    return generate_latest(_Families(families.values()))
+    return list(families.values())
 
 
 class _Families(Collector):
-    def __init__(self, families: Iterable[Metric]) -> None:
-        self._families = families
+    def __init__(self, families: list[Metric], key: str | None) -> None:
+        self._families, self._key = families, key
 
     def collect(self) -> Iterable[Metric]:
-        return self._families
+        key = self._key
+        for family in map(copy.copy, self._families):
+            family.samples = [s for s in family.samples if key in (None, s.labels.get("key", key))]
+            yield family
 
 
 async def _fetch(http: httpx.AsyncClient, url: str) -> str:

@@ -59,12 +59,12 @@ class IngressMetrics:
     def flush(self, *, open_count: int, keys_file_broken: bool) -> None:
         counts, self._unflushed = self._unflushed, collections.Counter()
         for (name, *labels), count in counts.items():
-            tags = dict(zip(_COUNTERS[name][1], map(_label, labels), strict=True))
+            tags = dict(zip(_COUNTERS[name][1], map(label, labels), strict=True))
             self._counters[name].inc(count, tags)
         open_requests().set(open_count, {"stage": "Ingress"})
         self._keys_file_broken.set(int(keys_file_broken))
 
 
-def _label(value: str) -> str:
+def label(value: str) -> str:
     """Ray takes only ASCII, and a key's name can be any text."""
     return quote(value, safe=_UNESCAPED)

@@ -18,7 +18,7 @@ from app.ingress.access.keys import Key
 from app.ingress.http.exchange import Exchange
 from app.protocol.context import Caller, RequestContext
 from app.protocol.errors import ApiError, ErrorCode
-from app.protocol.progress import Phase, Progress
+from app.protocol.progress import Phase, Progress, Wait
 from app.util.tracing import Attributes
 
 MAX_LOGGED_CHARS = 128  # of any text that the caller chose
@@ -47,12 +47,14 @@ class Ending(StrEnum):
     UNAVAILABLE = auto()
     FAILED = auto()
     DISCONNECTED = auto()
+    CANCELLED = auto()
     SLOW_CLIENT = auto()
     UPLOAD_TIMEOUT = auto()
 
 
 _ENDINGS = {
     401: Ending.UNAUTHORIZED,
+    403: Ending.UNAUTHORIZED,
     408: Ending.UPLOAD_TIMEOUT,
     429: Ending.OVERLOADED,
     500: Ending.FAILED,
@@ -73,6 +75,8 @@ class RequestRecord:
     ending: Ending = Ending.DISCONNECTED  # a cancelled request never gets to set it
     error: ApiError | None = None
     charged_tokens: int = 0
+    metered: Counter[str] = field(default_factory=Counter)
+    conversation: int = 0  # `Affinity.conversation`, once it is rendered
     hold_bytes: Callable[[int], None] = field(init=False)  # see `Capacity.memory`
 
     @property
@@ -107,21 +111,46 @@ class RequestRecord:
         self.seconds[name] = self.age_s - sum(self.seconds.values())
 
     def fail(self, error: ApiError) -> None:
-        over_quota = error.code == ErrorCode.RATE_LIMIT_EXCEEDED
+        over_quota = error.code in (ErrorCode.RATE_LIMIT_EXCEEDED, ErrorCode.INSUFFICIENT_QUOTA)
         self.ending = (
             Ending.OVER_QUOTA if over_quota else _ENDINGS.get(error.status, Ending.INVALID)
         )
+        if error.code is ErrorCode.CANCELLED:
+            self.ending = Ending.CANCELLED
         self.error = error
 
     def take_uncharged_tokens(self, *, ended: bool) -> int:
         """What the request has added to its key's `tokens_per_minute` since the last call."""
         usage, owed = self.progress.usage, 0
-        # The cached share is known only with the first token. Leaving before it does not make a
-        # prefill free, but an error of the server's does.
-        if self.first_token_s is not None or (ended and self.error is None):
+        if self._owes_tokens(ended):
             owed = usage.prompt - usage.cached + usage.completion
         uncharged, self.charged_tokens = owed - self.charged_tokens, owed
         return uncharged
+
+    def take_unmetered_usage(self, *, ended: bool) -> Counter[str]:
+        """What the request has added to its key's usage since the last call. Tokens count when
+        they would against a quota."""
+        counts: Counter[str] = Counter()
+        if self._owes_tokens(ended):
+            counts.update({f"{kind}_tokens": n for kind, n in asdict(self.progress.usage).items()})
+        if ended:
+            counts["requests"] = 1
+            counts["refusals"] = self.ending in (Ending.OVERLOADED, Ending.OVER_QUOTA)
+            counts["waited_ms"] = round(1000 * self._waited_s())
+        unmetered = counts - self.metered
+        self.metered += unmetered
+        return unmetered
+
+    def _owes_tokens(self, ended: bool) -> bool:
+        """The cached share is known only with the first token. Leaving before it does not make a
+        prefill free, but an error of the server's does."""
+        return self.first_token_s is not None or (ended and self.error is None)
+
+    def _waited_s(self) -> float:
+        """For a quota, for a place and in vLLM's queue."""
+        if self.progress.phase is Phase.WAITING:
+            return self.age_s - sum(self.seconds.values())
+        return sum(self.waits.get(wait, 0.0) for wait in ("quota", Wait.ADMISSION, Wait.QUEUE))
 
     def log_line(self) -> str:
         """JSON in ASCII, so that no text of the caller's can break the line or drive a terminal."""
@@ -141,7 +170,7 @@ class RequestRecord:
             "error": error and _describe(error),
             "phase": progress.phase not in (Phase.NEW, Phase.COMPLETE) and progress.phase.value,
             "tokens": progress.usage.prompt and asdict(progress.usage),
-            "seconds": {name: round(seconds, 4) for name, seconds in self._times().items()},
+            "seconds": {name: round(seconds, 4) for name, seconds in self.times().items()},
             "failovers": progress.failovers,
             "finishes": progress.finishes,
             "calls": self._calls(),
@@ -171,12 +200,12 @@ class RequestRecord:
             "kimi.failovers": self.progress.failovers,
             "kimi.adaptations": sorted(set(map(str, self.adaptations))),
         }
-        times = {f"kimi.seconds.{name}": seconds for name, seconds in self._times().items()}
+        times = {f"kimi.seconds.{name}": seconds for name, seconds in self.times().items()}
         if self.first_token_s is not None:
             times["gen_ai.response.time_to_first_chunk"] = self.first_token_s
         return {**attributes, **times}
 
-    def _times(self) -> dict[str, float]:
+    def times(self) -> dict[str, float]:
         times, age_s = self.waits, self.age_s
         if self.first_token_s is not None:
             times |= {"first_token": self.first_token_s, "decode": age_s - self.first_token_s}

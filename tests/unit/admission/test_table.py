@@ -170,11 +170,11 @@ TestAnyEvents.settings = settings(
 )
 
 
-def test_only_being_outranked_leads_from_admitted_back_to_the_queue():
-    reached = {State.LIVE}
+def test_only_being_outranked_or_ended_leads_from_admitted_back_to_the_queue():
+    reached, exceptions = {State.LIVE}, (Event.OUTRANKED, Event.END)
     for _ in State:
         for state in reached - {State.FORGOTTEN}:
-            reached |= {to for event, to in MOVES[state].items() if event is not Event.OUTRANKED}
+            reached |= {to for event, to in MOVES[state].items() if event not in exceptions}
     assert reached == {State.LIVE, State.PAUSED, State.LAPSED, State.FORGOTTEN}
 
 

@@ -10,7 +10,7 @@ from app.config.settings import load_settings
 from app.ingress.http.application import Application
 from app.protocol.conversation import ReplyOptions, Sampling
 from app.protocol.events import Usage
-from app.protocol.messages import EngineInfo
+from app.protocol.messages import Affinity, EngineInfo
 from app.protocol.progress import Phase
 
 CHAT = "/v1/chat/completions"
@@ -61,6 +61,7 @@ class FakeStages:
             generation=SimpleNamespace(sampling=Sampling()),
             priority=body.get("priority", context.caller.priority),
             adaptations=self.adaptations,
+            affinity=Affinity(conversation=1),
         )
 
     async def generate(self, job, progress, write, on_phase, journal=None):
@@ -110,17 +111,35 @@ class Client:
         return json.loads(self.body)
 
 
+class LocalCluster:
+    """`Cluster`, over replicas in this process."""
+
+    def __init__(self, ingresses):
+        self.ingresses = ingresses
+        self.states = {
+            stage: {"running": 1} for stage in ("Engine", "Parser", "Renderer", "Ingress")
+        }
+
+    async def ask_ingresses(self, method, *args):
+        return [getattr(each.application.activity, method)(*args) for each in self.ingresses]
+
+    async def replicas(self):
+        return self.states
+
+
 class Ingress:
-    def __init__(self, **args):
+    def __init__(self, store=None, **args):
         self.stages = FakeStages()
         settings = load_settings({"model": "moonshotai/Kimi-K2.6"} | args)
-        self.application = Application(settings, self.stages)
+        self.application = Application(settings, self.stages, store, LocalCluster([self]))
 
     async def request(self, body=NEW_CONVERSATION, path=CHAT, method="POST", key=None, **headers):
         """Starts a request, and runs it as far as it can go. With no body, nothing is uploaded."""
         headers |= {"authorization": f"Bearer {key}"} if key else {}
         raw = [(n.replace("_", "-").encode(), v.encode("latin-1")) for n, v in headers.items()]
+        path, _, query = path.partition("?")
         scope = {"type": "http", "method": method, "path": path, "headers": raw}
+        scope["query_string"] = query.encode()
         client, number = Client(), len(self.stages.turns)
         if body is not None:
             client.upload(body if isinstance(body, bytes) else json.dumps(body).encode())

@@ -3,7 +3,6 @@
 import anthropic
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from app.api.registry import APIS
 from app.config.settings import load_settings
@@ -122,11 +121,11 @@ def test_the_pages_of_several_nodes_become_one():
             f'ray_vllm_b{{WorkerId="{worker}",key="# HELP \u2028"}} 2\n'
         )
 
-    families = text_string_to_metric_families(merge([page(1), page(2)]).decode())
+    families = merge([page(1), page(2)])
     assert [(f.name, len(f.samples)) for f in families] == [("ray_kimi_a", 4), ("ray_vllm_b", 2)]
 
 
 async def test_a_node_that_does_not_answer_is_counted_on_the_page(monkeypatch):
     monkeypatch.setattr("app.ingress.telemetry.cluster_metrics.auth_headers", dict)
     cluster = ClusterMetrics(lambda: [f"http://127.0.0.1:{free_port()}/metrics"])
-    assert b"\nray_kimi_nodes_not_scraped 1\n" in await cluster.page()
+    assert b"\nray_kimi_nodes_not_scraped 1.0\n" in await cluster.page(None)

@@ -19,6 +19,7 @@ from app.parser.reply import Reply
 from app.protocol.stream import Step
 from app.store.store import Store
 from tests.support import pipeline
+from tests.unit.ingress.harness import LocalCluster
 
 
 class Model:
@@ -76,7 +77,7 @@ class Server:
     def __init__(self, site, args):
         settings = load_settings({"model": "moonshotai/Kimi-K2.6"} | args)
         self.store = Store(site.url, settings, site.now) if settings.store else None
-        self.application = Application(settings, site.model, self.store)
+        self.application = Application(settings, site.model, self.store, LocalCluster([self]))
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         config = uvicorn.Config(self.application, log_config=None, timeout_graceful_shutdown=0.01)

@@ -39,3 +39,16 @@ def upgrade() -> None:
     op.create_index("records_by_age", "records", ["written_at"])
     op.create_index("records_by_expiry", "records", ["expires_at"])
     op.create_index("records_by_due_time", "records", ["due_at"])
+    op.create_table(
+        "usage",
+        sa.Column("day", sa.Date, primary_key=True),
+        sa.Column("key_name", sa.Text, primary_key=True),
+        sa.Column("model", sa.Text, primary_key=True),
+        sa.Column("requests", sa.BigInteger, nullable=False),
+        sa.Column("prompt_tokens", sa.BigInteger, nullable=False),
+        sa.Column("cached_tokens", sa.BigInteger, nullable=False),
+        sa.Column("completion_tokens", sa.BigInteger, nullable=False),
+        sa.Column("reasoning_tokens", sa.BigInteger, nullable=False),
+        sa.Column("refusals", sa.BigInteger, nullable=False),
+        sa.Column("waited_ms", sa.BigInteger, nullable=False),
+    )
