@@ -1,6 +1,6 @@
 # Kimi K2.6 as a gang of 16 data-parallel ranks with expert parallelism, on two nodes of 8 H200 GPUs.
 # vLLM's recipes publish this layout. It suits many short prompts, not agents: see docs/layouts.md.
-# HAProxy must reach replicas on the other node, so it listens on every address: set API keys.
+# HAProxy must reach replicas on the other node, so it listens on every address.
 http_options: {host: 0.0.0.0, port: 8000}
 
 applications:

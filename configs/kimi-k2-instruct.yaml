@@ -1,5 +1,5 @@
 # Kimi K2 Instruct on two nodes of 8 H200 GPUs each. vLLM's recipes publish this layout.
-# HAProxy must reach replicas on the other node, so it listens on every address: set API keys.
+# HAProxy must reach replicas on the other node, so it listens on every address.
 http_options: {host: 0.0.0.0, port: 8000}
 
 applications:

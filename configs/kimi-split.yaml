@@ -1,6 +1,6 @@
 # Kimi K2.6 with a prefill/decode split over NIXL, on one node of 8 H200 GPUs for each side.
 # vLLM's recipes publish this layout, without the sharded cache. See docs/layouts.md.
-# HAProxy must reach replicas on the other node, so it listens on every address: set API keys.
+# HAProxy must reach replicas on the other node, so it listens on every address.
 http_options: {host: 0.0.0.0, port: 8000}
 
 applications:

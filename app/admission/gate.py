@@ -20,10 +20,12 @@ OWNER_RETRY_S = 0.2
 RETRY_GAP_S = 0.5  # a session that was queued this long before a request came is retrying
 
 
-class OwnerClient(Protocol):
+class OwnerOfPlaces(Protocol):
     async def ask(self, arrival: Arrival, waiting_session: int = 0) -> Decision:
         """Raises `CallInterrupted` if the owner has died. The next call reaches a new one."""
 
+
+class OwnerClient(OwnerOfPlaces, Protocol):
     async def call(self, method: str, *args: object) -> Any:
         """Any other method of `Owner`."""
 
@@ -32,7 +34,7 @@ class OwnerClient(Protocol):
 
 
 class Gate:
-    def __init__(self, owner: OwnerClient, clock: Clock, admission_wait_s: float) -> None:
+    def __init__(self, owner: OwnerOfPlaces, clock: Clock, admission_wait_s: float) -> None:
         self._owner, self._clock, self._admission_wait_s = owner, clock, admission_wait_s
         self._sessions: Cache[int, int] = Cache(MEMORY_BYTES)  # by the keys of their requests
         self._engines: Cache[int, str] = Cache(MEMORY_BYTES // 4)  # by session

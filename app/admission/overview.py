@@ -31,7 +31,8 @@ class Overviews:
 
     def status(self, now: float) -> Overview:
         engines = list(map(_engine, self._table.rooms.values()))
-        return Overview(engines, self._counts(now), history=list(self._history))
+        target = max((r.report.target_tokens_per_s for r in self._table.rooms.values()), default=0)
+        return Overview(engines, self._counts(now), [], list(self._history), target)
 
     def sessions(self, caller: str | None, now: float) -> Overview:
         """Those of one key, or of all. The paused and the waiting come first, in their order."""
@@ -84,4 +85,7 @@ def _engine(room: Room) -> EngineOverview:
         held_tokens=room.held,
         fullness=_fullness(room),
         first_token_delay_s=round(room.report.first_token_delay_s, 1),
+        nodes=room.report.location.nodes,
+        draining=room.is_draining,
+        is_empty=room.report.is_closed and not (room.sessions or room.report.open_requests),
     )

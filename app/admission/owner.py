@@ -74,6 +74,10 @@ class Owner:
     async def end_session(self, session: int, caller: str | None) -> list[int] | None:
         return self.table.end(session, caller, self._clock.now())
 
+    async def drain(self, target: str, is_on: bool) -> list[str]:
+        await self._recovered.wait()
+        return self.table.drain(target, is_on)
+
     async def check_health(self) -> None:
         for loop in self._loops:
             if loop.done():

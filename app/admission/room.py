@@ -25,6 +25,7 @@ class Room:
         self.sizes = Sizes.for_cache(self.tokens)
         self.sessions: dict[int, Session] = {}
         self.is_suspect = False  # a call to it has failed since its last report
+        self.is_draining = report.is_draining
         self.paused_at = self.swapped_at = -math.inf
         self.charged = self.working = self.held = 0  # tokens, as of `measure`
 

@@ -83,6 +83,7 @@ class SessionTable:
         """Frees places, pauses sessions and moves the queue. Call it about once a second."""
         for state, sessions in self.sessions.by_state.items():
             self._time_out(state, sessions, now)
+        self._empty_draining_rooms(now)
         for room in self.rooms.values():
             room.measure(now)
             while session := room.session_to_pause(now):
@@ -98,6 +99,8 @@ class SessionTable:
             wanted = sum(room.charge(session, now) for session in paused + queue)
             orders.places = {id for id, s in room.sessions.items() if s.state is State.LIVE}
             orders.demand = (room.charged + wanted / len(self.rooms)) / room.tokens
+            orders.is_draining = room.is_draining
+            orders.is_closed = room.is_draining and bool(self._successors())
             orders.usage = room.held / room.tokens
             if engine == min(self.rooms):
                 unserved = self.sessions.in_state(State.PAUSED, State.RESERVED, State.WAITING)
@@ -111,7 +114,19 @@ class SessionTable:
         if session is None or caller not in (None, session.caller):
             return None
         self._move(session, Event.END, now)
+        if room := self.rooms.get(session.engine):
+            room.measure(now)
         return list(session.keys)
+
+    def drain(self, target: str, is_on: bool) -> list[str]:
+        """Marks the Engines that have this name or node, with their gangs. Returns their names."""
+        rooms = self.rooms.values()
+        chosen = [r for r in rooms if target in (r.name, *r.report.location.nodes)]
+        gangs = {room.report.location.gang for room in chosen} - {""}
+        chosen = [r for r in rooms if r in chosen or r.report.location.gang in gangs]
+        for room in chosen:
+            room.is_draining = is_on
+        return [room.name for room in chosen]
 
     def has_place(self, session_id: int) -> bool:
         session = self.sessions.by_id.get(session_id)
@@ -130,11 +145,7 @@ class SessionTable:
         self.sessions.set_state(session, state)
 
     def _time_out(self, state: State, sessions: dict[int, Session], now: float) -> None:
-        if state in (
-            State.LAPSED,
-            State.YIELDED,
-            State.ENDED,
-        ):  # these are many, and time out in order
+        if state in (State.LAPSED, State.YIELDED, State.ENDED):  # many, which time out in order
             while oldest := next(iter(sessions.values()), None):
                 if len(sessions) <= MAX_REMEMBERED and now < oldest.times_out_at(0, now):
                     return
@@ -210,6 +221,17 @@ class SessionTable:
             session.asked_at = session.active_at = now - queued.silent_s
             self.sessions.add(session)
             self.sessions.link(session, queued.keys)
+
+    def _empty_draining_rooms(self, now: float) -> None:
+        """A session moves only when another Engine has room for it, so none has to wait. A turn
+        that is running ends where it is."""
+        successors = self._successors()
+        for room in (room for room in self.rooms.values() if room.is_draining):
+            for session in sorted(room.sessions.values(), key=lambda s: -s.active_at):
+                if choices := [other for other in successors if other.takes_back(session)]:
+                    session.running = False
+                    self._move(session, Event.DISPLACED, now)
+                    self._place(session, min(choices, key=lambda r: r.working / r.tokens), now)
 
     def _give_places(self, now: float) -> None:
         rooms = self._open_rooms()
@@ -295,7 +317,11 @@ class SessionTable:
         return self.sessions.by_caller[State.LIVE] + self.sessions.by_caller[State.RESERVED]
 
     def _open_rooms(self) -> list[Room]:
-        return [room for room in self.rooms.values() if not room.is_suspect]
+        """A draining Engine serves on while there is no other."""
+        return self._successors() or [r for r in self.rooms.values() if not r.is_suspect]
+
+    def _successors(self) -> list[Room]:
+        return [r for r in self.rooms.values() if not (r.is_suspect or r.is_draining)]
 
 
 def _queued(session: Session, now: float) -> QueuedSession:

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from app.api import body
 from app.api.body import RequestModel
+from app.api.json_values import count_values
 from app.api.schemas import with_standard_types
 from app.protocol.adaptations import Adaptation, Adaptations
 from app.protocol.conversation import AnswerFormat, Json
@@ -95,5 +96,7 @@ class AnswerFields(RequestModel):
 
 
 def _bare(schema: object, where: str) -> AnswerFormat:
-    value = body.parse_json(schema.encode()) if isinstance(schema, str) else schema
-    return AnswerFormat(body.validate(Json, value, where), True, where)
+    if isinstance(schema, str):
+        count_values(text := schema.encode())
+        schema = body.parse_json(text)
+    return AnswerFormat(body.validate(Json, schema, where), True, where)

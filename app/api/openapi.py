@@ -26,8 +26,8 @@ _ROUTES: dict[str, tuple[str, list[type[RequestModel]]]] = {
     "/openapi.json": ("This document", []),
     "/health": ("Whether every stage answers", []),
 }
-# The store's routes, with each method's summary. The vendors' own references describe their bodies.
-_STORED = {
+# Routes with no schema here, and each method's summary. The vendors' references describe the store's.
+_OTHERS = {
     "/v1/responses/input_tokens": {"post": "The length of a Responses request's prompt"},
     "/v1/responses/compact": {"post": "Sum a history up"},
     "/v1/responses/{id}": {"get": "A response, or its stream", "delete": "Delete a response"},
@@ -44,6 +44,12 @@ _STORED = {
     "/v1/files": {"get": "The key's files", "post": "Upload a file"},
     "/v1/files/{id}": {"get": "A file's name and size", "delete": "Delete a file"},
     "/v1/files/{id}/content": {"get": "A file's bytes"},
+    "/admin/status": {"get": "The server's health and load"},
+    "/admin/sessions": {"get": "Sessions and recent requests"},
+    "/admin/sessions/{id}/end": {"post": "End a session"},
+    "/admin/requests/{id}/cancel": {"post": "Cancel a request"},
+    "/admin/engines/{id}/drain": {"post": "Drain an Engine or a node", "delete": "Undo that"},
+    "/admin/usage": {"get": "Usage by day, key and model", "delete": "Delete usage"},
 }
 
 
@@ -59,7 +65,7 @@ def openapi_document(version: str) -> Json:
     return {
         "openapi": "3.1.0",
         "info": {"title": "kimi-serve", "version": version},
-        "paths": paths | {path: _stored_path_item(path) for path in _STORED},
+        "paths": paths | {path: _other_path_item(path) for path in _OTHERS},
         "security": [{"bearer": []}, {"apiKey": []}],
         "components": {
             "schemas": schemas["$defs"],
@@ -71,12 +77,12 @@ def openapi_document(version: str) -> Json:
     }
 
 
-def _stored_path_item(path: str) -> Json:
+def _other_path_item(path: str) -> Json:
     parameters = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         for name in re.findall(r"{(\w+)}", path)
     ]
-    methods = {method: _path_item(summary, [])["get"] for method, summary in _STORED[path].items()}
+    methods = {method: _path_item(summary, [])["get"] for method, summary in _OTHERS[path].items()}
     return methods | {"parameters": parameters}
 
 

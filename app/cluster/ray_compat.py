@@ -12,7 +12,7 @@ from ray.exceptions import RayActorError
 from ray.serve import Deployment
 from ray.serve._private.config import DeploymentConfig
 from ray.serve._private.controller import ServeController
-from ray.serve.context import _set_request_context
+from ray.serve.context import _get_global_client, _set_request_context
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 from starlette.types import Message, Send
@@ -73,8 +73,10 @@ def set_request_id(request_id: str) -> None:
     _set_request_context(request_id=request_id, _internal_request_id=uuid.uuid4().hex)
 
 
-def node_address() -> str:
-    return ray.util.get_node_ip_address()
+def http_host() -> str:
+    """The address on which Serve listens."""
+    client = _get_global_client()
+    return (client and client.http_config.host) or ""
 
 
 def max_cluster_gpus() -> float:

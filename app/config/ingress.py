@@ -10,6 +10,7 @@ _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", re.IGNORECASE | re.ASCI
 
 
 class IngressSettings(StrictModel):
+    allow_anonymous: bool = False
     share_cache_between_keys: bool = False
     slow_client_timeout_s: float = Field(60, gt=0)
     upload_timeout_s: float = Field(30, gt=0)

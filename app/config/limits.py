@@ -3,6 +3,7 @@
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 JSON_DEPTH = 200  # fixed by the JSON reader
+JSON_VALUES = 2_000_000  # in a body, or tokens in /tokenize; twice the longest context
 
 
 class Limits(BaseModel):
@@ -24,7 +25,7 @@ class Limits(BaseModel):
     document_pages: PositiveInt = 200
     document_chars: PositiveInt = 200_000
     document_seconds: PositiveInt = 20
-    file_bytes: PositiveInt = Field(100 << 20, lt=1 << 29)  # both databases stop near 1 GB
+    file_bytes: PositiveInt = Field(default=100 << 20, lt=1 << 29)  # databases stop near 1 GB
     attached_bytes: PositiveInt = 128 << 20  # of the uploaded files that one request names
     fetch_seconds: PositiveInt = 20
     prompt_logprobs: PositiveInt = 16_384  # tokens of a prompt that is scored

@@ -3,12 +3,14 @@
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from app.cluster.ray_compat import ServeDeployment, node_address
+from app.cluster.nodes import node_address, own_nodes
+from app.cluster.ray_compat import ServeDeployment
 from app.config.settings import Settings
 from app.engine.service import EngineService
 from app.engine.split.prefill import PrefillService
 from app.engine.split.remote import RemotePrefill
 from app.engine.vllm_replica import VllmReplica
+from app.protocol.admission import Location
 
 
 class Engine(VllmReplica, EngineService):
@@ -17,7 +19,9 @@ class Engine(VllmReplica, EngineService):
         if prefill:
             remote = RemotePrefill(settings, client, ServeDeployment(prefill))
             await remote.listen(node_address())
-        super().__init__(settings, client, serve.get_replica_context().replica_id.unique_id, remote)
+        name = serve.get_replica_context().replica_id.unique_id
+        location = Location(own_nodes(), self._gang.gang_id if self._gang else "")
+        super().__init__(settings, client, name, remote, location)
         client.on_step = self.step_done
 
 

@@ -13,7 +13,7 @@ from app.engine.replica import CoreService
 from app.engine.split.remote import RemotePrefill
 from app.engine.stream_speeds import StreamSpeeds
 from app.engine.turn import Turn
-from app.protocol.admission import EngineReport, Orders
+from app.protocol.admission import EngineReport, Location, Orders
 from app.protocol.errors import too_long
 from app.protocol.messages import EngineInfo, EngineRequest
 from app.protocol.stream import Address, Interrupted, Outcome
@@ -32,8 +32,10 @@ class EngineService(CoreService):
         core: EngineCore,
         name: str,
         remote_prefill: RemotePrefill | None = None,
+        location: Location | None = None,
     ) -> None:
         super().__init__(settings, core)
+        self._location = location or Location()
         self._name, self._remote_prefill, self._clock = name, remote_prefill, settings.clock
         self._residents = Residents(name, core.info.cache_tokens)
         self._orders, self._ordered_at = Orders(name, owner_started_at=0.0), 0.0
@@ -64,6 +66,11 @@ class EngineService(CoreService):
             state_tokens=info.state_tokens,
             admits_all=not self._settings.admit_by_conversation,
             first_token_delay_s=now - next(iter(self._prefilling.values()), now),
+            target_tokens_per_s=self._settings.target_tokens_per_s,
+            open_requests=len(self._prefilling) + len(self._decoding),
+            location=self._location,
+            is_draining=self._orders.is_draining,
+            is_closed=self._orders.is_closed,
             sessions=self._residents.reports(now, everything=is_new_owner),
             queue=self._orders.queue if is_new_owner else [],
         )
@@ -91,7 +98,8 @@ class EngineService(CoreService):
         )
         tokens_per_s, streams = self._speeds.recent(self._clock.now())
         by_speed = speed_pressure(tokens_per_s, self._settings.target_tokens_per_s, streams)
-        return {PRESSURE: max(by_room, by_speed)}
+        # A draining replica does not count as one, so that Serve starts another for its load.
+        return {PRESSURE: max(by_room, by_speed) + self._orders.is_draining}
 
     def step_done(self) -> None:
         """First and last tokens are sent at once. The others are merged for an interval, unless
@@ -130,6 +138,8 @@ class EngineService(CoreService):
             return Outcome.UNAVAILABLE
         if ticket.session and (outcome := self._residents.refusal(ticket, branch, request.resumed)):
             return outcome
+        if self._orders.is_closed and not ticket.session:
+            return Outcome.UNAVAILABLE
         # With no name and no history, a request is like its session's first only by chance.
         is_in_session = ticket.session and (
             request.affinity.names or request.affinity.previous_turn

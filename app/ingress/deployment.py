@@ -9,9 +9,12 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from app.cluster.ray_compat import ServeDeployment, node_address
+from app.cluster import haproxy
+from app.cluster.nodes import cluster_addresses, node_address
+from app.cluster.ray_compat import ServeDeployment, http_host
 from app.config.settings import Settings
 from app.ingress.access import peers
+from app.ingress.access.anonymous import AnonymousAccess
 from app.ingress.access.capacity import MAX_OPEN_REQUESTS
 from app.ingress.access.quotas import Report
 from app.ingress.admin.cluster import ServeCluster
@@ -35,7 +38,14 @@ class Ingress:
         tracing.start_exporter()
         stages = Stages(settings, ServeDeployment(renderer), ServeDeployment(parser))
         store = _open_store(settings)
-        self._application = application = Application(settings, stages, store, ServeCluster())
+        are_hidden = haproxy.hides_clients() and http_host() not in (
+            "127.0.0.1",
+            "::1",
+            "localhost",
+        )
+        anonymous = AnonymousAccess(settings, cluster_addresses, are_hidden)
+        application = Application(settings, stages, store, ServeCluster(), anonymous)
+        self._application = application
         await stages.listen(node_address())
         loops = [
             application.tick_forever(),

@@ -1,9 +1,11 @@
 """A request's way through the stages: admit, render, generate, send."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from app.api.completions.batch import prompts_in, single_requests
+from app.api.json_values import VALUE_BYTES, count_values
 from app.config.settings import Settings
 from app.ingress.access.capacity import Capacity
 from app.ingress.access.quotas import Quotas
@@ -19,6 +21,15 @@ from app.protocol.errors import ApiError, ErrorCode
 from app.protocol.messages import Job, Submission
 from app.protocol.progress import Phase
 from app.store.store import Store
+
+INLINE_BYTES = 1 << 20  # a larger body is scanned on a thread
+
+
+async def parsed_size(body: bytes) -> int:
+    """The memory that a JSON body can take in the Renderer."""
+    is_small = len(body) <= INLINE_BYTES
+    values = count_values(body) if is_small else await asyncio.to_thread(count_values, body)
+    return len(body) + VALUE_BYTES * values
 
 
 class Pipeline:
@@ -38,6 +49,7 @@ class Pipeline:
     async def complete(self, request: RequestRecord) -> None:
         async with self.admit(request) as submission:
             if request.api == "completions" and (prompts := prompts_in(submission.body)):
+                self._meter.check_budget(request.key)
                 several = PromptList(self._stages, request, self._settings.limits.n)
                 await several.render(submission, single_requests(submission.body, prompts))
                 request.end_step("render")
@@ -62,14 +74,20 @@ class Pipeline:
 
     @asynccontextmanager
     async def admit(
-        self, request: RequestRecord, limit: SizeLimit | None = None
+        self, request: RequestRecord, file_limit: SizeLimit | None = None
     ) -> AsyncIterator[Submission]:
-        """Reads the body, then holds a place under the key's quotas and this replica's limits."""
+        """Reads the body, then holds a place under the key's quotas and this replica's limits.
+        The body is JSON, unless it has a `file_limit`."""
         exchange, key, settings = request.exchange, request.key, self._settings
-        limit = limit or SizeLimit(settings.limits.body_bytes, "body_bytes")
-        with self.capacity.memory(key.name) as request.hold_bytes:
+        limit = file_limit or SizeLimit(settings.limits.body_bytes, "body_bytes")
+        with (
+            self.capacity.bodies.account(key.name) as request.hold_bytes,
+            self.capacity.kept.account(key.name) as request.keep_bytes,
+        ):
             with self.capacity.upload(key.name):
                 body = await exchange.body(limit, settings.upload_timeout_s, request.hold_bytes)
+                if not file_limit:
+                    request.hold_bytes(await parsed_size(body))
                 request.end_step("upload")
                 try:
                     await self._quotas.acquire(key)
@@ -91,6 +109,7 @@ class Pipeline:
         job = await self._stages.render(submission, request.progress)
         submission.body = b""  # it can be megabytes, and the reply can take minutes
         request.hold_bytes(0)
+        request.keep_bytes(job.generation.size)
         request.end_step("render")
         request.adaptations, request.conversation = job.adaptations, job.affinity.conversation
         if job.adaptations:

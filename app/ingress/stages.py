@@ -19,7 +19,7 @@ from app.protocol.stream import (
     Completed,
     FirstToken,
     Outcome,
-    Piece,
+    ReplyChunk,
     Resuming,
     ToIngress,
     Waiting,
@@ -165,7 +165,7 @@ class _Receiver:
     def receive(self, item: ToIngress, parser: Stream[ToIngress]) -> None:
         progress, usage = self._progress, self._progress.usage
         match item:
-            case Piece():
+            case ReplyChunk():
                 self.journal += item.entry
                 usage.completion, usage.reasoning = item.completion_tokens, item.reasoning_tokens
                 if item.data:

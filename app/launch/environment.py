@@ -12,6 +12,8 @@ import resource
 import stat
 from pathlib import Path
 
+from app.cluster import haproxy
+
 MAX_CONNECTIONS = 16_384  # of one node. Past Serve's 4,096, clients would hang and get no 429
 
 BOOTSTRAP = {
@@ -49,6 +51,7 @@ def apply() -> None:
     """A variable that the config or the node has set keeps its value."""
     for name, value in (SERVE_VARIABLES | _haproxy_variables()).items():
         os.environ.setdefault(name, value)
+    haproxy.name_clients()
 
 
 def _haproxy_variables() -> dict[str, str]:

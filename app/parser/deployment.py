@@ -2,7 +2,8 @@
 
 from ray.serve.handle import DeploymentHandle
 
-from app.cluster.ray_compat import ServeDeployment, node_address
+from app.cluster.nodes import node_address
+from app.cluster.ray_compat import ServeDeployment
 from app.config.settings import Settings
 from app.parser.owner_actor import ActorClient
 from app.parser.service import ParserService

@@ -19,7 +19,7 @@ from app.protocol.stream import (
     FirstToken,
     JournalEvent,
     Outcome,
-    Piece,
+    ReplyChunk,
     Step,
     ToParser,
     Waiting,
@@ -153,7 +153,7 @@ class Relay:
     def _forward(self, event: JournalEvent) -> None:
         data, usage, ingress = self._apply(event), self._reply.usage, self._ingress
         ingress.send(
-            Piece(
+            ReplyChunk(
                 stream=ingress.stream,
                 data=data,
                 entry=journal.entry(event),

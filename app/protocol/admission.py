@@ -6,7 +6,7 @@ They share no clock, so each time in a message is an age in seconds.
 import math
 from enum import Enum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from app.protocol.messages import Affinity
 
@@ -88,10 +88,19 @@ class Orders(Struct):
     owner_started_at: float  # in a rollout there are two owners, and the later one is obeyed
     places: set[int] | None = None  # the sessions that live there; None asks for a full report
     demand: float = 0.0  # for the autoscaler: its charges and its part of the queue, in caches
+    is_draining: bool = False  # an operator wants it empty
+    is_closed: bool = False  # it is draining, and another Engine can take new work
     usage: float = 0.0  # the share of its cache that its sessions hold
     waiting: int = 0  # these three are given to one Engine, so that its metrics add up
     paused: int = 0
     queue: list[QueuedSession] = []
+
+
+class Location(Struct):
+    """What an operator takes down when they stop an Engine."""
+
+    nodes: list[str] = []  # the names and addresses of those that it runs on
+    gang: str = ""
 
 
 class EngineReport(Struct):
@@ -102,5 +111,10 @@ class EngineReport(Struct):
     state_tokens: int = 0  # what each branch takes besides its tokens
     admits_all: bool = False  # `admit_by_conversation` is off
     first_token_delay_s: float = 0.0  # the longest that a running turn has been without one
+    target_tokens_per_s: float = 0.0
+    open_requests: int = 0
+    location: Location = field(default_factory=Location)
+    is_draining: bool = False  # these two repeat its last orders
+    is_closed: bool = False
     sessions: list[SessionReport] = []
     queue: list[QueuedSession] = []  # only in a full report

@@ -65,6 +65,12 @@ class Generation(Struct):
     def prompt_tokens(self) -> int:
         return len(self.prompt) // 4 + sum(count - 1 for count in self.image_tokens)
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        grammar = len(self.grammar.lark) if self.grammar else 0
+        return len(self.prompt) + grammar + sum(map(len, self.images))
+
 
 class Job(Struct):
     """Renderer to Parser, through the Ingress: a rendered request."""

@@ -11,6 +11,9 @@ class EngineOverview(Struct):
     held_tokens: int  # by its sessions
     fullness: float  # 1 when it admits no new session
     first_token_delay_s: float
+    nodes: list[str]  # their names and addresses
+    draining: bool
+    is_empty: bool  # it has no session and no request, and gets none
 
 
 class SessionOverview(Struct):
@@ -39,3 +42,4 @@ class Overview(Struct):
     counts: dict[str, int] = {}  # of sessions, by state
     sessions: list[SessionOverview] = []
     history: list[Sample] = []
+    target_tokens_per_s: float = 0  # the Engines', which changes without a restart

@@ -84,7 +84,7 @@ class Failed(Item, tag=5):
     failure: Failure
 
 
-class Piece(Item, tag=6):
+class ReplyChunk(Item, tag=6):
     """Parser to Ingress: bytes for the client, and the journal entry that produced them."""
 
     data: bytes
@@ -124,4 +124,6 @@ EngineEvent = Admitted | FirstToken | Step
 JournalEvent = Waiting | EngineEvent  # what a reply is built from; `Waiting` opens it early
 ToParser = EngineEvent | Interrupted | Failed
 ToEngine = Admitted | Prefilled | Interrupted | Failed
-ToIngress = Waiting | Admitted | FirstToken | Piece | Resuming | Completed | Interrupted | Failed
+ToIngress = (
+    Waiting | Admitted | FirstToken | ReplyChunk | Resuming | Completed | Interrupted | Failed
+)

@@ -11,6 +11,9 @@ from app.renderer.jobs import JobBuilder
 from app.transport.picker import Route
 from app.util import children, process, tracing
 
+# If no child process has started for this long, new grammars and files are stuck.
+UNREADY_AFTER_S, UNHEALTHY_AFTER_S = 20.0, 60.0
+
 
 class Renderer:
     def __init__(self, settings: Settings) -> None:
@@ -18,6 +21,7 @@ class Renderer:
         tracing.start_exporter()
         self._jobs = JobBuilder(settings)
         children.start_server("ray")  # a child imports this process's main module, which is Ray's
+        self._canary = children.Canary()
         self._jobs.vocabulary.encode("Builds the encoder before the first request.")
 
     async def render(self, submission: Submission, route: Route) -> Job | Failure:
@@ -37,5 +41,9 @@ class Renderer:
             return Failure.of(error)
 
     async def ready(self, route: Route) -> bool:
-        """Readiness probe: any reply means that the replica is up."""
-        return True
+        """For `/health`. A router takes any reply to mean that the replica is up."""
+        return self._canary.overdue_s() < UNREADY_AFTER_S
+
+    async def check_health(self) -> None:
+        if self._canary.overdue_s() > UNHEALTHY_AFTER_S:
+            raise RuntimeError("The Renderer cannot start child processes.")

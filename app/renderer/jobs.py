@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from app.api import body, rules
 from app.api.registry import APIS
 from app.api.tokens import DETOKENIZE, DetokenizeRequest, TokenizeRequest
+from app.config.limits import JSON_VALUES
 from app.config.settings import Settings
 from app.kimi.formats import State
 from app.kimi.grammar.turn import TurnConstraints
@@ -29,9 +30,11 @@ from app.renderer.history import Histories
 from app.renderer.media.attachments import Attachments
 from app.renderer.prompts import UNLIMITED, Prompt, PromptBuilder
 from app.util.children import Children, preload
+from app.util.shares import Shares
 
 T = TypeVar("T")
 INLINE_BYTES = 512 << 10  # a larger body is read and rendered on a thread
+DETOKENIZED_BYTES = 8 << 20  # twice the text of the longest context
 MIN_PRIORITY = -1_000
 
 
@@ -40,6 +43,7 @@ class JobBuilder:
         self._settings, self._family = settings, settings.model_family
         self.vocabulary = load_vocabulary(settings.vocabulary_source, self._family)
         preload(__name__)
+        self._threads = Shares(per_key=2, in_all=4)  # Serve gives a replica of one CPU five
         share = (settings.prompt_cache_mb << 20) // 16
         self._histories = Histories(settings.limits, 6 * share)
         self._attachments = Attachments(settings, 3 * share, children)
@@ -49,7 +53,7 @@ class JobBuilder:
     async def job(self, submission: Submission) -> Job:
         """A follow-up turn stays on the event loop, where it is cheapest."""
         large = len(submission.body) > INLINE_BYTES
-        request = await _call(large, self.read, submission)
+        request = await self._call(large, submission, self.read, submission)
         self._check_model(request.model)
         constraints = self.constraints(request)
         enforced = constraints
@@ -61,7 +65,17 @@ class JobBuilder:
         messages = await self._messages(submission, request)
         # With a new grammar come new tools, whose part of the prompt is not cached either.
         slow = large or not cached or messages is not request.conversation.messages
-        return await _call(slow, self._job, submission, request, messages, constraints, grammar)
+        return await self._call(
+            slow, submission, self._job, submission, request, messages, constraints, grammar
+        )
+
+    async def _call(
+        self, on_thread: bool, submission: Submission, function: Callable[..., T], *args: Any
+    ) -> T:
+        if not on_thread:
+            return function(*args)
+        async with self._threads.turn(submission.context.caller.name):
+            return await asyncio.to_thread(function, *args)
 
     def read(self, submission: Submission) -> Request:
         """Parses and checks a request. It decodes no attachment, and tokenizes nothing."""
@@ -125,13 +139,15 @@ class JobBuilder:
         )
 
     async def prompt(self, submission: Submission, request: Request) -> Prompt:
-        """The prompt alone, however long it is."""
+        """The prompt alone, even if it is longer than the context."""
         messages, salt = await self._messages(submission, request), _salt(submission, request)
-        return await asyncio.to_thread(self._prompts.build, request, messages, salt)
+        return await self._call(
+            True, submission, self._prompts.build, request, messages, salt, JSON_VALUES
+        )
 
     async def tokenize(self, submission: Submission) -> Json:
         """The prompt's ids and the count that usage would report; for `DETOKENIZE`, the text."""
-        request = await asyncio.to_thread(self._read_for_tokens, submission)
+        request = await self._call(True, submission, self._read_for_tokens, submission)
         if not isinstance(request, Request):
             return request
         self._check_model(request.model)
@@ -148,6 +164,9 @@ class JobBuilder:
             ids = body.validate(DetokenizeRequest, body.read_json(submission.body)).tokens
             if max(ids, default=0) >= len(self.vocabulary.pieces):
                 raise invalid("tokens", "a token id is outside the vocabulary")
+            if sum(len(self.vocabulary.pieces[id]) for id in ids) > DETOKENIZED_BYTES:
+                problem = f"tokens: their text is over the limit of {DETOKENIZED_BYTES} bytes"
+                raise ApiError(413, problem, "tokens", ErrorCode.LIMIT_EXCEEDED)
             return {"prompt": self.vocabulary.decode(ids)}
         document = body.read_json(submission.body)
         if "messages" not in document and "prompt" in document:
@@ -235,10 +254,6 @@ class JobBuilder:
             sampling.temperature = 1.0 if thinks else 0.6
         sampling.top_p = sampling.top_p or family.top_p
         return sampling
-
-
-async def _call(on_thread: bool, function: Callable[..., T], *args: Any) -> T:
-    return await asyncio.to_thread(function, *args) if on_thread else function(*args)
 
 
 def _call_ids(messages: list[Message]) -> list[str]:

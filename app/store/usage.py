@@ -1,7 +1,7 @@
 """Reading and writing the usage table."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any, NamedTuple
 
@@ -29,11 +29,11 @@ def add(connection: sa.Connection, batch: Mapping[Bucket, Counter[str]]) -> None
         dict(zip(_KEY, bucket, strict=True)) | {name: batch[bucket][name] for name in COUNTS}
         for bucket in sorted(batch)
     ]
-    connection.execute(insert.on_conflict_do_update(_KEY, set_=sums), rows)
+    connection.execute(insert.on_conflict_do_update(index_elements=_KEY, set_=sums), rows)
 
 
 def totals(
-    connection: sa.Connection, first: date, last: date, key: str | None, by: list[str]
+    connection: sa.Connection, first: date, last: date, key: str | None, by: Sequence[str]
 ) -> list[dict[str, Any]]:
     groups = [DIMENSIONS[name].label(name) for name in by]
     query = sa.select(*groups, *(_sum(usage.c[name]).label(name) for name in COUNTS))
@@ -46,7 +46,7 @@ def charged_since(connection: sa.Connection, first: date) -> dict[str, int]:
     """By key: the tokens that count against a budget."""
     tokens = usage.c.prompt_tokens - usage.c.cached_tokens + usage.c.completion_tokens
     query = sa.select(usage.c.key_name, _sum(tokens)).where(usage.c.day >= first)
-    return {name: total for name, total in connection.execute(query.group_by(usage.c.key_name))}
+    return dict(connection.execute(query.group_by(usage.c.key_name)).tuples().all())
 
 
 def delete(connection: sa.Connection, first: date, last: date, key: str | None) -> int:

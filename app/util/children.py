@@ -5,17 +5,20 @@ forked in milliseconds from a server that has the imports, and killed if its req
 """
 
 import asyncio
+import contextlib
 import multiprocessing
 import os
 import resource
 import signal
+import time
 from collections.abc import Callable
 from multiprocessing import forkserver
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
 
 import pebble
 import psutil
+
+from app.util.shares import Shares
 
 T = TypeVar("T")
 MEMORY_BYTES = 1 << 30
@@ -48,8 +51,7 @@ class Children:
     """One kind of work. An API key gets only a share of the processes, so it delays no other."""
 
     def __init__(self, per_key: int, in_all: int) -> None:
-        self._per_key, self._all = per_key, asyncio.Semaphore(in_all)
-        self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._shares = Shares(per_key, in_all)
 
     async def run(self, key: str, cpu_seconds: float, function: Callable[..., T], *args: Any) -> T:
         # Pebble's annotations call `context` `mp_context`, which its code ignores.
@@ -58,7 +60,7 @@ class Children:
             "timeout": _WALL_TIME_FACTOR * max(cpu_seconds, 6),
         }
         start = pebble.concurrent.process(**options)(_within_limits)
-        async with self._shares.setdefault(key, asyncio.Semaphore(self._per_key)), self._all:
+        async with self._shares.turn(key):
             starting = asyncio.create_task(asyncio.to_thread(start, cpu_seconds, function, *args))
             try:
                 return await asyncio.wrap_future(await asyncio.shield(starting))
@@ -71,6 +73,31 @@ class Children:
                 raise ChildFailed("was not done in time", by_its_input=False) from None
             except pebble.ProcessExpired as ending:
                 raise _failure(ending.exitcode, cpu_seconds) from None
+
+
+class Canary:
+    """Tells whether children can still be started, by starting one now and then."""
+
+    PERIOD_S = 10.0
+
+    def __init__(self) -> None:
+        self._children, self._began_at = Children(1, 1), -self.PERIOD_S
+        self._trial: asyncio.Task[int] | None = None
+
+    def overdue_s(self) -> float:
+        """For how long the latest child has been awaited."""
+        if self._trial is None or self._trial.done():
+            if self._trial and time.monotonic() < self._began_at + self.PERIOD_S:
+                return 0.0
+            self._began_at = time.monotonic()
+            self._trial = asyncio.create_task(self._until_one_runs())
+        return time.monotonic() - self._began_at
+
+    async def _until_one_runs(self) -> int:
+        while True:
+            with contextlib.suppress(ChildFailed, OSError, EOFError):
+                return await self._children.run("", 5, os.getpid)
+            await asyncio.sleep(1)
 
 
 def _failure(status: int, cpu_seconds: float) -> ChildFailed:

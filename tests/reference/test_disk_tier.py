@@ -1,12 +1,12 @@
 """The disk tier on vLLM's GPU worker: a restored turn is that of transformers."""
 
 import pytest
+
+from loadtest.harness.servers import shipped_config, wait_for
 from tests.reference.conftest import LAYOUTS, SMALL
 from tests.reference.inputs import generation, words
 from tests.reference.scenarios import together
 from tests.reference.stepped import stepped_engine
-
-from loadtest.harness.servers import shipped_config, wait_for
 
 pytestmark = pytest.mark.soak
 BLOCKS = 3  # of 32 tokens, in each prompt

@@ -81,7 +81,11 @@ def test_a_call_with_an_image_resumes_after_a_worker_is_killed(tiny, launcher, o
     kill = tiny.processes("ray::RayWorker")[0].kill
     (reply,) = disturbed(tiny, [turn], b"reasoning_content", kill)
     choices = [choice for event in sse_events(reply.body) for choice in event["choices"]]
-    compare(oracle, turn, [entry for c in choices for entry in (c.get("logprobs") or {}).get("content", ())])
+    compare(
+        oracle,
+        turn,
+        [entry for c in choices for entry in (c.get("logprobs") or {}).get("content", ())],
+    )
     assert choices[-1]["finish_reason"] == "tool_calls"
     assert "Lost the Engine replica" in tiny.replica_logs()
 

@@ -2,6 +2,7 @@
 
 import sqlalchemy as sa
 
+from app.ingress.access.anonymous import AnonymousAccess
 from app.ingress.http.application import Application
 from app.store.store import Store
 from tests.unit.ingress.harness import LocalCluster
@@ -19,7 +20,11 @@ class Replica:
         url = sa.URL.create("sqlite", database=str(folder / "store.db"))
         self.store, self.peers = Store(url, cluster.kimi.settings), peers or LocalCluster([])
         self.application = Application(
-            cluster.kimi.settings, cluster.stages, self.store, self.peers
+            cluster.kimi.settings,
+            cluster.stages,
+            self.store,
+            self.peers,
+            AnonymousAccess(cluster.kimi.settings),
         )
         self.peers.ingresses.append(self)
 

@@ -195,21 +195,12 @@ async def test_a_stage_that_is_loading_is_named_with_what_to_do(site):
     assert "One is starting" in status["advice"][0]["action"]
 
 
-@pytest.mark.parametrize(
-    ("path", "headers", "status"),
-    [
-        (CHAT, {"origin": "https://evil.example"}, 403),
-        (CHAT, {"origin": "null"}, 403),
-        (CHAT, {"origin": "http://localhost:3000"}, 403),
-        (CHAT, {"origin": "http://rebound.example", "host": "rebound.example"}, 403),
-        ("/admin/sessions", {"host": "rebound.example:8000"}, 403),
-        (CHAT, {"origin": "http://localhost"}, 200),
-        (CHAT, {"origin": "http://[::1]:8000", "host": "[::1]:8000"}, 200),
-        (CHAT, {"host": "kimi.internal"}, 200),
-        ("/admin/sessions", {"host": "127.0.0.1:8000"}, 200),
-    ],
-)
-async def test_no_other_site_acts_through_a_keyless_server(tmp_path, path, headers, status):
-    site = await Site().start(tmp_path)
-    reply = await (site.chat("", **headers) if path == CHAT else site.ask("", path, **headers))
-    assert reply.status_code == status
+async def test_only_an_admin_drains_and_the_status_says_so(site):
+    await site.chat("alice", "a")
+    path = f"/admin/engines/{site.cluster.engines[0].name}/drain"
+    assert (await site.ask("alice", path, {})).status_code == 403
+    assert (await site.ask("root", "/admin/engines/none/drain", {})).status_code == 404
+    assert (await site.ask("root", path, {})).status_code == 200
+    assert "is draining" in (await site.get("root", "/admin/status"))["advice"][0]["problem"]
+    await site.ask("root", path, method="DELETE")
+    assert (await site.get("root", "/admin/status"))["advice"] == []

@@ -4,17 +4,24 @@ import asyncio
 
 import pytest
 
+from app.ingress.access.anonymous import AnonymousAccess
 from app.ingress.http.application import Application
 from tests.stages.doubles import Cluster
 from tests.support import sse_events
-from tests.unit.ingress.harness import Ingress
+from tests.unit.ingress.harness import Ingress, LocalCluster
 
 pytestmark = pytest.mark.anyio
 
 
 async def complete(prompts, **fields):
     cluster, ingress = await Cluster.start(limits={"n": 4}), Ingress()
-    ingress.application = Application(cluster.kimi.settings, cluster.stages)
+    ingress.application = Application(
+        settings := cluster.kimi.settings,
+        cluster.stages,
+        None,
+        LocalCluster([]),
+        AnonymousAccess(settings),
+    )
     script = {"token_ids": [*cluster.kimi.ids(" on"), cluster.kimi.stop]}
     body = {"prompt": prompts, "n": 2, "echo": True, "replay": script} | fields
     client = await ingress.request(body, "/v1/completions")

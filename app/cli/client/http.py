@@ -102,8 +102,8 @@ class HttpClient:
         with self._request("GET", path) as response:
             return self._read_object(response.read())
 
-    def get_text(self, path: str) -> str:
-        with self._request("GET", path) as response:
+    def get_text(self, path: str, method: str = "GET") -> str:
+        with self._request(method, path) as response:
             return response.read().decode(errors="replace")
 
     def post(self, path: str, body: Json, session: str = "") -> Json:

@@ -42,11 +42,8 @@ def _print(status: Json, sessions: list[Json]) -> None:
     )
     print()
     print_table(
-        ("ENGINE", "SESSIONS", "HELD TOKENS", "CACHE TOKENS", "FULL"),
-        (
-            (e["name"], e["sessions"], e["held_tokens"], e["cache_tokens"], f"{e['fullness']:.0%}")
-            for e in status["engines"]
-        ),
+        ("ENGINE", "NODES", "SESSIONS", "HELD TOKENS", "CACHE TOKENS", "FULL"),
+        map(_engine_row, status["engines"]),
     )
     if sessions:
         print()
@@ -54,3 +51,8 @@ def _print(status: Json, sessions: list[Json]) -> None:
             [field.upper() for field in _SESSION_FIELDS],
             ([session[field] or None for field in _SESSION_FIELDS] for session in sessions),
         )
+
+
+def _engine_row(engine: Json) -> tuple[object, ...]:
+    counts = (engine[field] for field in ("sessions", "held_tokens", "cache_tokens"))
+    return engine["name"], " ".join(engine["nodes"]), *counts, f"{engine['fullness']:.0%}"

@@ -16,9 +16,13 @@ from app.protocol.errors import ApiError, ErrorCode, overloaded
 
 MAX_OPEN_REQUESTS = 4_000
 MAX_UPLOADS, MAX_UPLOADS_PER_KEY = 3_500, 2_000
-# Of bodies that are not yet rendered. Each is copied twice on its way to the Renderer, and the
-# chart gives a pod 8 GiB.
-MAX_BYTES, MAX_BYTES_PER_KEY = 1_024 << 20, 512 << 20
+# The chart gives a pod 8 GiB. A body is copied twice on its way to the Renderer, and a job twice
+# on its way to the Engine.
+BODY_BYTES, BODY_BYTES_PER_KEY = 1_024 << 20, 512 << 20  # until they are rendered
+KEPT_BYTES, KEPT_BYTES_PER_KEY = (
+    2_048 << 20,
+    1_536 << 20,
+)  # of jobs and histories, until replies end
 # Room can also appear unseen, through another replica or a new Engine. So some requests go through
 # as probes, and their number doubles at this interval until one is refused.
 PROBE_DOUBLING_S = 0.25
@@ -52,18 +56,12 @@ class _Tally:
         self.by_key[key] += amount
 
 
-class Capacity:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
-        self._open, self._uploads, self._bytes = _Tally(), _Tally(), _Tally()
-        self._refusals: dict[str, _Refusal] = {}
-
-    @property
-    def open(self) -> int:
-        return self._open.total
+class Budget:
+    def __init__(self, in_all: int, per_key: int) -> None:
+        self._in_all, self._per_key, self._bytes = in_all, per_key, _Tally()
 
     @contextmanager
-    def memory(self, key: str) -> Iterator[Callable[[int], None]]:
+    def account(self, key: str) -> Iterator[Callable[[int], None]]:
         """Gives one request a function by which it says how many bytes it holds now. That refuses
         the request if it grows past the budget, unless it is alone."""
         held = 0
@@ -72,15 +70,28 @@ class Capacity:
             nonlocal held
             tally, more, held = self._bytes, size - held, size
             tally.add(key, more)
-            over_in_all = tally.total > max(MAX_BYTES, size)
-            if more > 0 and (over_in_all or tally.by_key[key] > max(MAX_BYTES_PER_KEY, size)):
-                message = "The server is receiving too many large requests at once. Retry shortly."
+            over_in_all = tally.total > max(self._in_all, size)
+            if more > 0 and (over_in_all or tally.by_key[key] > max(self._per_key, size)):
+                message = "The server holds too many large requests at once. Retry shortly."
                 raise ApiError(429, message, "body", ErrorCode.OVERLOADED)
 
         try:
             yield hold
         finally:
             hold(0)
+
+
+class Capacity:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._open, self._uploads = _Tally(), _Tally()
+        self.bodies = Budget(BODY_BYTES, BODY_BYTES_PER_KEY)
+        self.kept = Budget(KEPT_BYTES, KEPT_BYTES_PER_KEY)
+        self._refusals: dict[str, _Refusal] = {}
+
+    @property
+    def open(self) -> int:
+        return self._open.total
 
     def upload(self, key: str) -> AbstractContextManager[None]:
         """Counts an upload. It is not an open request, so a stalled one keeps nobody out."""

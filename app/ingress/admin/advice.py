@@ -40,7 +40,7 @@ def about_load(
         yield Advice("error", f"{_sessions(paused, 'admitted')} paused for lack of cache.", more)
     if waiting := counts.get("waiting"):
         yield Advice("warning", f"The server is full. {_sessions(waiting, 'new')} waiting.", more)
-    elif engines and min(engine.fullness for engine in engines) >= NEARLY_FULL:
+    elif min((e.fullness for e in engines if not e.draining), default=0) >= NEARLY_FULL:
         yield Advice("warning", "The cache is nearly full, so new sessions will soon wait.", more)
     if speed is not None and speed < target:
         problem = f"Agents get {speed:.0f} tokens/s, under the target of {target:g}."
@@ -49,6 +49,10 @@ def about_load(
         if not engine.answering:
             action = "Its sessions move to others. Read its log, and `dmesg` on its node."
             yield Advice("error", f"The Engine {engine.name} does not answer.", action)
+        elif engine.draining:
+            state = "has been drained" if engine.is_empty else "is draining"
+            action = f"To put it back to work, run `kimi-serve drain URL {engine.name} --undo`."
+            yield Advice("warning", f"The Engine {engine.name} {state}.", action)
         elif engine.first_token_delay_s > SLOW_FIRST_TOKEN_S:
             problem = (
                 f"A first token on {engine.name} has taken {engine.first_token_delay_s:.0f} s."

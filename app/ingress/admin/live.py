@@ -16,10 +16,9 @@ from app.ingress.admin.cluster import Cluster
 from app.ingress.catalog import versions
 from app.ingress.stages import Stages
 from app.protocol.conversation import Json
-from app.protocol.errors import ApiError
+from app.protocol.errors import ApiError, ErrorCode
 from app.protocol.overview import Overview, SessionOverview
 
-TARGET_TOKENS_PER_S = 30
 SPEED_WINDOW_S = 120
 _NO_TURN = LastTurn("", 0.0, "", None, None)
 
@@ -50,10 +49,11 @@ class LiveView:
                 traffic[at].update(counts)
         lately = (c for at, c in traffic.items() if at > time.time() - SPEED_WINDOW_S)
         speed = _speed(sum(lately, Counter()))
+        target = overview.target_tokens_per_s if overview else self._settings.target_tokens_per_s
         problems = [
             *advice.about_stages(replicas),
             *advice.about_the_ingress(self._keys.file_is_broken, self._meter.is_failing),
-            *advice.about_load(overview or Overview(), replicas, speed, TARGET_TOKENS_PER_S),
+            *advice.about_load(overview or Overview(), replicas, speed, target),
         ]
         if overview is None:
             action = (
@@ -74,7 +74,7 @@ class LiveView:
             "tiers": engine and {"gpu": engine.gpu_cache_tokens, "host": engine.host_cache_tokens},
             "sessions": overview.counts,
             "tokens_per_s": speed,
-            "target_tokens_per_s": TARGET_TOKENS_PER_S,
+            "target_tokens_per_s": target,
             "history": _history(overview, traffic, with_tokens=key.admin),
         }
 
@@ -105,6 +105,13 @@ class LiveView:
             raise ApiError(404, "No such session.")
         cancelled = await self._cluster.ask_ingresses("cancel", visible_to(key), "", set(keys))
         return {"id": id, "ended": True, "cancelled_requests": sum(cancelled)}
+
+    async def drain(self, key: Key, target: str, is_on: bool) -> Json:
+        if not key.admin:
+            raise ApiError(403, "Only an admin key may drain.", code=ErrorCode.FORBIDDEN)
+        if not (engines := await self._stages.ask_owner("drain", target, is_on)):
+            raise ApiError(404, f"No Engine has the name or the node {target[:128]!r}.")
+        return {"engines": engines, "draining": is_on}
 
     async def _overview(self) -> Overview | None:
         try:

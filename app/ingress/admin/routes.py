@@ -36,6 +36,10 @@ def admin_routes(live: LiveView, usage: UsageRoutes) -> dict[str, Endpoint]:
     async def cancel_request(request: RequestRecord) -> bytes:
         return encode(await live.cancel_request(request.key, _id_in(request)))
 
+    async def drain(request: RequestRecord) -> bytes:
+        is_on = request.exchange.method == "POST"
+        return encode(await live.drain(request.key, _id_in(request), is_on))
+
     async def get_or_delete_usage(request: RequestRecord) -> bytes | None:
         return await (usage.get if request.exchange.method == "GET" else usage.delete)(request)
 
@@ -46,6 +50,7 @@ def admin_routes(live: LiveView, usage: UsageRoutes) -> dict[str, Endpoint]:
         "/admin/sessions": Endpoint(("GET",), sessions, polled=True, is_private=True),
         "/admin/sessions/{id}/end": Endpoint(("POST",), end_session, is_private=True),
         "/admin/requests/{id}/cancel": Endpoint(("POST",), cancel_request, is_private=True),
+        "/admin/engines/{id}/drain": Endpoint(("POST", "DELETE"), drain, is_private=True),
         "/admin/usage": Endpoint(("GET", "DELETE"), get_or_delete_usage, is_private=True),
     }
 

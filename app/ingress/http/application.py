@@ -11,8 +11,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from app.api.registry import APIS
 from app.cluster.ray_compat import keeping_our_request_id, set_request_id
 from app.config.settings import Settings
-from app.ingress.access.browsers import refuse_other_sites
-from app.ingress.access.keys import ANONYMOUS, Keys
+from app.ingress.access.anonymous import AnonymousAccess
+from app.ingress.access.keys import ANONYMOUS, Key, Keys
 from app.ingress.access.quotas import Quotas
 from app.ingress.access.usage import UsageMeter
 from app.ingress.admin.activity import Activity
@@ -26,6 +26,7 @@ from app.ingress.http.routes import Routes
 from app.ingress.pipeline import Pipeline
 from app.ingress.stages import Stages
 from app.ingress.stored.routes import StoredRoutes
+from app.ingress.stored.websocket import WebSockets
 from app.ingress.telemetry.metrics import IngressMetrics
 from app.ingress.telemetry.record import Ending, RequestRecord
 from app.protocol.errors import ApiError, ErrorCode
@@ -40,20 +41,31 @@ _FILE_ONLY = {"log_to_stderr": False}
 
 class Application:
     def __init__(
-        self, settings: Settings, stages: Stages, store: Store | None, cluster: Cluster
+        self,
+        settings: Settings,
+        stages: Stages,
+        store: Store | None,
+        cluster: Cluster,
+        anonymous: AnonymousAccess,
     ) -> None:
+        self._anonymous = anonymous
         self.keys = Keys(settings.share_cache_between_keys)
         self.quotas = Quotas(self.keys)
         self._settings, self._metrics = settings, IngressMetrics()
         self._requests: set[RequestRecord] = set()
-        self.meter, self.activity = (
-            UsageMeter(store, self.keys, settings.model),
-            Activity(self._requests),
-        )
+        self.meter = UsageMeter(store, self.keys, settings.model)
+        self.activity = Activity(self._requests)
         self._pipeline = Pipeline(settings, stages, self.quotas, self.meter, self._metrics, store)
         live = LiveView(settings, stages, cluster, self.keys, self.meter)
         admin = admin_routes(live, UsageRoutes(store, self.keys, self.meter))
         self.stored = StoredRoutes(settings, store, self.keys, self._pipeline, self.serve)
+        self._websockets = WebSockets(
+            self._identify,
+            settings.cors_origins,
+            self._pipeline.capacity,
+            self.stored.responses,
+            self.serve,
+        )
         self._routes = Routes(settings, stages, self._pipeline, self.stored.table | admin)
         self._handle: ASGIApp = self._exchange
         if settings.cors_origins:
@@ -70,7 +82,7 @@ class Application:
         if scope["type"] == "http":  # Serve also offers the lifespan protocol, which is optional
             await self._handle(scope, receive, keeping_our_request_id(send))
         elif scope["type"] == "websocket":
-            await self.stored.websockets(scope, receive, send)
+            await self._websockets(scope, receive, send)
 
     async def _exchange(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
@@ -142,9 +154,7 @@ class Application:
     async def _call(self, request: RequestRecord, route: Endpoint) -> None:
         exchange = request.exchange
         if route.needs_key:
-            request.key = self.keys.identify(exchange.headers)
-        if request.key is ANONYMOUS:
-            refuse_other_sites(exchange.headers, self._settings.cors_origins, route.is_private)
+            request.key = self._identify(exchange, route.is_private)
         if route.is_private:
             exchange.response_headers.append((b"cache-control", b"no-store"))
         if self._stopping:
@@ -154,6 +164,11 @@ class Application:
             raise ApiError(405, f"This route takes {' or '.join(route.methods)}.")
         if (body := await route.handler(request)) is not None:
             await exchange.respond(body)
+
+    def _identify(self, exchange: Exchange, is_private: bool = False) -> Key:
+        if (key := self.keys.identify(exchange.headers)) is ANONYMOUS:
+            self._anonymous.check(exchange.peer, exchange.headers, is_private)
+        return key
 
     def _meter(self, request: RequestRecord, *, ended: bool) -> None:
         if counts := request.take_unmetered_usage(ended=ended):

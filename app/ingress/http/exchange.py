@@ -46,6 +46,7 @@ class Exchange:
         self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
         self.query: bytes = scope.get("query_string", b"")
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.peer: str = (scope.get("client") or [""])[0]
         self.arrived = time.monotonic()
         self.response_headers: Headers = []  # added to whichever response is sent
         self.status = 0  # until the response starts
@@ -190,9 +191,9 @@ class Exchange:
 
 
 def inner_exchange(
-    path: str, body: bytes = b"", headers: Headers | None = None, send: Send | None = None
+    path: str, body: bytes = b"", socket: Scope | None = None, send: Send | None = None
 ) -> Exchange:
-    """A POST that has no HTTP connection of its own."""
+    """A POST that has no HTTP connection of its own. Its caller is that of the WebSocket."""
     messages: list[Message] = [{"type": "http.request", "body": body}]
 
     async def receive() -> Message:
@@ -201,7 +202,9 @@ def inner_exchange(
     async def discard(message: Message) -> None:
         pass
 
-    scope = {"method": "POST", "path": path, "headers": headers or []}
+    socket = socket or {"headers": []}
+    headers = [(n, v) for n, v in socket["headers"] if not n.startswith(b"content-")]
+    scope = {"method": "POST", "path": path, "headers": headers, "client": socket.get("client")}
     return Exchange(scope, receive, send or discard)
 
 

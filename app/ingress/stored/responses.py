@@ -6,7 +6,7 @@ from msgspec.json import encode
 
 from app.api.responses.reply import ResponsesWriter
 from app.config.limits import Limits
-from app.ingress.pipeline import Pipeline
+from app.ingress.pipeline import Pipeline, parsed_size
 from app.ingress.stored import compaction, events, items
 from app.ingress.stored.background import Background
 from app.ingress.stored.common import (
@@ -45,7 +45,8 @@ class Responses:
                 raw_fields(options.repeated_fields) | turn.repeated_fields()
             )
             if not turn.background:
-                request.hold_bytes(turn.shrink(will_remember=remembered is not None))
+                history_bytes = turn.shrink(will_remember=remembered is not None)
+                request.keep_bytes(job.generation.size + history_bytes)
                 if job.reply.stream:
                     return await exchange.stream(self._stream(request, job, turn, remembered))
                 return await exchange.respond(await self._whole(request, job, turn))
@@ -116,7 +117,7 @@ class Responses:
         await turn.resolve(request.key.owner, remembered)
         if turn.needs_rewriting:
             submission.body = turn.body()
-            request.hold_bytes(len(submission.body))
+            request.hold_bytes(await parsed_size(submission.body))
         return turn
 
     async def _whole(self, request: RequestRecord, job: Job, turn: Turn) -> bytes:

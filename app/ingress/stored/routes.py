@@ -10,7 +10,6 @@ from app.ingress.stored.background import Background
 from app.ingress.stored.conversations import Conversations
 from app.ingress.stored.files import Files
 from app.ingress.stored.responses import Responses
-from app.ingress.stored.websocket import WebSockets
 from app.ingress.telemetry.record import RequestRecord
 from app.store.store import Store
 
@@ -28,8 +27,7 @@ class StoredRoutes:
     ) -> None:
         limits = settings.limits
         self.background = background = Background(store, keys, pipeline, serve)
-        responses = Responses(limits, store, pipeline, background)
-        self.websockets = WebSockets(keys, settings.cors_origins, responses, serve)
+        self.responses = responses = Responses(limits, store, pipeline, background)
         talks, files = Conversations(limits, store, pipeline), Files(limits, store, pipeline)
         handlers: dict[str, dict[str, Handler]] = {
             "/v1/responses": {"POST": responses.create},

@@ -4,16 +4,19 @@ check, quotas and log line as over HTTP, and its events go out one to a message.
 import asyncio
 import contextlib
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 
 from msgspec.json import decode, encode
 from starlette.types import Message, Receive, Scope, Send
 
+from app.api.json_values import count_values
 from app.api.registry import APIS
 from app.api.writer import ReplyWriter
-from app.ingress.access.keys import Keys
+from app.ingress.access.capacity import Capacity
+from app.ingress.access.keys import Key
 from app.ingress.http.endpoint import Endpoint, Serve
-from app.ingress.http.exchange import inner_exchange
+from app.ingress.http.exchange import Exchange, inner_exchange
 from app.ingress.stored import events, items
 from app.ingress.stored.common import raw_fields
 from app.ingress.stored.responses import Responses
@@ -27,9 +30,43 @@ LIFE_S = 3_000.0  # then it closes between two responses, so that a replica can 
 _PATH = APIS["responses"].path
 
 
+class _Inbox:
+    """What a socket keeps between its requests, under the Ingress's budget."""
+
+    def __init__(self, hold: Callable[[int], None]) -> None:
+        self.remembered, self._hold = Remembered(), hold
+        self._messages: asyncio.Queue[bytes] = asyncio.Queue()
+        self._bytes = 0
+
+    def put(self, message: bytes) -> bool:
+        self._messages.put_nowait(message)
+        self._bytes += len(message)
+        return self._messages.qsize() <= MAX_WAITING_MESSAGES and self.fits()
+
+    async def get(self) -> bytes:
+        message = await self._messages.get()
+        self._bytes -= len(message)
+        return message
+
+    def fits(self) -> bool:
+        try:
+            self._hold(self._bytes + sum(map(len, self.remembered.history)))
+        except ApiError:
+            return False
+        return True
+
+
 class WebSockets:
-    def __init__(self, keys: Keys, origins: list[str], responses: Responses, serve: Serve) -> None:
-        self._keys, self._origins, self._responses, self._serve = keys, origins, responses, serve
+    def __init__(
+        self,
+        identify: Callable[[Exchange], Key],
+        origins: list[str],
+        capacity: Capacity,
+        responses: Responses,
+        serve: Serve,
+    ) -> None:
+        self._identify, self._origins, self._capacity = identify, origins, capacity
+        self._responses, self._serve = responses, serve
         self._open: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -39,7 +76,8 @@ class WebSockets:
         self._open[name] += 1
         try:
             await send({"type": "websocket.accept"})
-            await self._converse(scope, receive, send)
+            with self._capacity.kept.account(name) as hold:
+                await self._converse(scope, receive, send, _Inbox(hold))
         finally:
             self._open[name] -= 1
 
@@ -52,14 +90,13 @@ class WebSockets:
         if is_foreign or scope["path"].removeprefix(scope.get("root_path", "")) != _PATH:
             return None
         try:
-            name = self._keys.identify(headers).name
+            name = self._identify(inner_exchange(_PATH, socket=scope)).name
         except ApiError:
             return None
         has_room = self._open.total() < MAX_SOCKETS and self._open[name] < MAX_SOCKETS_PER_KEY
         return name if has_room else None
 
-    async def _converse(self, scope: Scope, receive: Receive, send: Send) -> None:
-        inbox: asyncio.Queue[bytes] = asyncio.Queue(MAX_WAITING_MESSAGES)
+    async def _converse(self, scope: Scope, receive: Receive, send: Send, inbox: _Inbox) -> None:
         reading = asyncio.create_task(_read(receive, inbox))
         answering = asyncio.create_task(self._answer_all(scope, inbox, send))
         try:
@@ -70,15 +107,14 @@ class WebSockets:
         if answering.done() or not reading.result():
             await send({"type": "websocket.close", "code": 1000 if answering.done() else 1008})
 
-    async def _answer_all(self, scope: Scope, inbox: asyncio.Queue[bytes], send: Send) -> None:
-        loop, remembered = asyncio.get_running_loop(), Remembered()
+    async def _answer_all(self, scope: Scope, inbox: _Inbox, send: Send) -> None:
+        loop, remembered = asyncio.get_running_loop(), inbox.remembered
         route = Endpoint(
             ("POST",), partial(self._responses.create, remembered=remembered), "responses"
         )
-        headers = [(n, v) for n, v in scope["headers"] if not n.startswith(b"content-")]
         closes_at = loop.time() + LIFE_S
         with contextlib.suppress(TimeoutError):
-            while loop.time() < closes_at:
+            while loop.time() < closes_at and inbox.fits():
                 message = await asyncio.wait_for(inbox.get(), IDLE_S)
                 reply, last_id = _Reply(send), remembered.id
                 try:
@@ -86,23 +122,23 @@ class WebSockets:
                 except ApiError as error:
                     await reply.fail(error.status, encode(ReplyWriter.error_body(error)))
                     continue
-                await self._serve(inner_exchange(_PATH, body, headers, reply.on_message), route)
+                await self._serve(inner_exchange(_PATH, body, scope, reply.on_message), route)
                 if remembered.id == last_id:  # it failed or was stored, and is the last one now
                     remembered.id, remembered.history = "", []
                 if not reply.has_ended:  # the client stopped reading
                     return
 
 
-async def _read(receive: Receive, inbox: asyncio.Queue[bytes]) -> bool:
+async def _read(receive: Receive, inbox: _Inbox) -> bool:
     """Returns True when the client has left, and False if it sends too much ahead."""
     while (message := await receive())["type"] == "websocket.receive":
-        if inbox.full():
+        if not inbox.put(message.get("bytes") or (message.get("text") or "").encode()):
             return False
-        inbox.put_nowait(message.get("bytes") or (message.get("text") or "").encode())
     return True
 
 
 def _request_body(message: bytes) -> bytes:
+    count_values(message)
     fields = raw_fields(message)
     if items.value_of(fields, "type") != "response.create":
         raise invalid("type", "must be response.create")

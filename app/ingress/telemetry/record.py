@@ -77,7 +77,8 @@ class RequestRecord:
     charged_tokens: int = 0
     metered: Counter[str] = field(default_factory=Counter)
     conversation: int = 0  # `Affinity.conversation`, once it is rendered
-    hold_bytes: Callable[[int], None] = field(init=False)  # see `Capacity.memory`
+    hold_bytes: Callable[[int], None] = field(init=False)  # in `Capacity.bodies`
+    keep_bytes: Callable[[int], None] = field(init=False)  # in `Capacity.kept`
 
     @property
     def context(self) -> RequestContext:

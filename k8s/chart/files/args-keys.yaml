@@ -1,11 +1,12 @@
 # The keys that the chart accepts. Written by `python -m k8s.list_args_keys`.
-args: [admission_wait_s, admit_by_conversation, allowed_url_hosts, cache_affinity,
-  cors_origins, disk_cache, enforce_schemas, engine, family, fetch_urls, host_cache,
-  keep_reasoning, limits, load_timeout_s, max_resumes, max_waiting_requests, model,
-  prefill, prompt_cache_mb, repetition_detection, replay_draft_acceptance, replay_hardware,
-  replay_speed, replay_step_ms, resume_wait_s, served_model_name, share_cache_between_keys,
-  slow_client_timeout_s, stall_timeout_s, stream_interval_ms, strict_api, target_tokens_per_s,
-  tokenizer, upload_timeout_s, worker]
+args: [admission_wait_s, admit_by_conversation, allow_anonymous, allowed_url_hosts,
+  cache_affinity, cors_origins, disk_cache, enforce_schemas, engine, family, fetch_urls,
+  host_cache, keep_reasoning, limits, load_timeout_s, max_resumes, max_waiting_requests,
+  model, prefill, prompt_cache_mb, repetition_detection, replay_draft_acceptance,
+  replay_hardware, replay_speed, replay_step_ms, resume_wait_s, served_model_name,
+  share_cache_between_keys, slow_client_timeout_s, stall_timeout_s, store, store_bytes_per_key,
+  store_days, stream_interval_ms, strict_api, target_tokens_per_s, tokenizer, upload_timeout_s,
+  worker]
 args.engine: [_api_process_count, _api_process_rank, additional_config, aggregate_engine_logging,
   all2all_backend, all2all_timeout_seconds, allow_deprecated_quantization, allowed_local_media_path,
   allowed_media_domains, async_scheduling, async_scheduling_depth, attention_backend,
@@ -73,8 +74,8 @@ args.engine: [_api_process_count, _api_process_rank, additional_config, aggregat
   trust_remote_code, ubatch_size, use_fp64_gumbel, use_replayssm, use_tqdm_on_load,
   video_pruning_method, video_pruning_rate, watchdog_config, watermark, watermark_config,
   weight_transfer_config, worker_cls, worker_extension_cls]
-args.limits: [body_bytes, document_bytes, document_chars, document_pages, document_seconds,
-  documents, fetch_seconds, image_bytes, image_pixels, images, messages, n, prompt_logprobs,
-  schema_bytes, schema_expansion, stop_length, stop_strings, tools, video_bytes, video_seconds,
-  video_tokens]
+args.limits: [attached_bytes, body_bytes, document_bytes, document_chars, document_pages,
+  document_seconds, documents, fetch_seconds, file_bytes, image_bytes, image_pixels,
+  images, messages, n, prompt_logprobs, schema_bytes, schema_expansion, stop_length,
+  stop_strings, tools, video_bytes, video_seconds, video_tokens]
 args.prefill: [engine, max_open_requests, min_tokens]

@@ -9,6 +9,7 @@
 {{- $application := first $config.applications }}
 
 {{- include "kimi.merge" (list $application.args .Values.args) }}
+{{- if .Values.allowAnonymous }}{{ $_ := set $application.args "allow_anonymous" true }}{{ end }}
 
 {{- /* The Prefill deployment exists just when args has a prefill block, which may be empty. */}}
 {{- $stages := list }}{{ $prefill := dict "name" "Prefill" }}

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 from app.api.tokens import DETOKENIZE
 from app.config.settings import load_settings
+from app.ingress.access.anonymous import AnonymousAccess
 from app.ingress.http.application import Application
-from app.protocol.conversation import ReplyOptions, Sampling
+from app.protocol.conversation import ReplyOptions
 from app.protocol.events import Usage
 from app.protocol.messages import Affinity, EngineInfo
 from app.protocol.progress import Phase
@@ -58,7 +59,7 @@ class FakeStages:
         return SimpleNamespace(
             context=context,
             reply=SimpleNamespace(stream=body.get("stream", False), options=ReplyOptions()),
-            generation=SimpleNamespace(sampling=Sampling()),
+            generation=SimpleNamespace(size=body.get("job_bytes", 0)),
             priority=body.get("priority", context.caller.priority),
             adaptations=self.adaptations,
             affinity=Affinity(conversation=1),
@@ -129,9 +130,11 @@ class LocalCluster:
 
 class Ingress:
     def __init__(self, store=None, **args):
-        self.stages = FakeStages()
+        self.stages, self.peer = FakeStages(), "127.0.0.1"
         settings = load_settings({"model": "moonshotai/Kimi-K2.6"} | args)
-        self.application = Application(settings, self.stages, store, LocalCluster([self]))
+        self.application = Application(
+            settings, self.stages, store, LocalCluster([self]), AnonymousAccess(settings)
+        )
 
     async def request(self, body=NEW_CONVERSATION, path=CHAT, method="POST", key=None, **headers):
         """Starts a request, and runs it as far as it can go. With no body, nothing is uploaded."""
@@ -139,7 +142,7 @@ class Ingress:
         raw = [(n.replace("_", "-").encode(), v.encode("latin-1")) for n, v in headers.items()]
         path, _, query = path.partition("?")
         scope = {"type": "http", "method": method, "path": path, "headers": raw}
-        scope["query_string"] = query.encode()
+        scope |= {"query_string": query.encode(), "client": (self.peer, 1)}
         client, number = Client(), len(self.stages.turns)
         if body is not None:
             client.upload(body if isinstance(body, bytes) else json.dumps(body).encode())

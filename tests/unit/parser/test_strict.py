@@ -11,7 +11,7 @@ from app.parser import strict as strict_module
 from app.parser.relay import SPARED_CALL_TOKENS, Relay
 from app.parser.reply import Reply, ReplyResources
 from app.protocol.errors import ApiError
-from app.protocol.stream import Admitted, Outcome, Piece, Step
+from app.protocol.stream import Admitted, Outcome, ReplyChunk, Step
 from app.schema.strict import violation
 from app.transport.inbox import Stream
 from tests.support import HELLO, WRITE, calls_of, fold_chunks, pipeline, sse_events, tool
@@ -56,7 +56,7 @@ class Request:
         return self.choice()
 
     def pieces(self, field="data"):
-        return b"".join(getattr(item, field) for item in self.sent if type(item) is Piece)
+        return b"".join(getattr(item, field) for item in self.sent if type(item) is ReplyChunk)
 
     def choice(self, index=0):
         return fold_chunks(sse_events(self.pieces()), index)

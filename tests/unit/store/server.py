@@ -14,6 +14,7 @@ import sqlalchemy as sa
 import uvicorn
 
 from app.config.settings import load_settings
+from app.ingress.access.anonymous import AnonymousAccess
 from app.ingress.http.application import Application
 from app.parser.reply import Reply
 from app.protocol.stream import Step
@@ -77,7 +78,9 @@ class Server:
     def __init__(self, site, args):
         settings = load_settings({"model": "moonshotai/Kimi-K2.6"} | args)
         self.store = Store(site.url, settings, site.now) if settings.store else None
-        self.application = Application(settings, site.model, self.store, LocalCluster([self]))
+        self.application = Application(
+            settings, site.model, self.store, LocalCluster([self]), AnonymousAccess(settings)
+        )
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         config = uvicorn.Config(self.application, log_config=None, timeout_graceful_shutdown=0.01)
