@@ -64,8 +64,8 @@ def _deployment(kind: type, settings: Settings) -> serve.Deployment:
     variables = {name: os.environ.get(name, value) for name, value in REPLICA_VARIABLES.items()}
     options["ray_actor_options"]["runtime_env"] = {"env_vars": variables}
     if stage is not Stage.INGRESS:
-        router = "app.transport.router:AffinityRouter"
-        options["request_router_config"] = RequestRouterConfig(request_router_class=router)
+        router: dict[str, Any] = {"request_router_class": "app.transport.router:AffinityRouter"}
+        options["request_router_config"] = RequestRouterConfig(**router)
     deployment = serve.deployment(
         kind,
         # Serve queues requests past this limit. The stages refuse them first.

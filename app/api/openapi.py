@@ -26,7 +26,7 @@ _ROUTES: dict[str, tuple[str, list[type[RequestModel]]]] = {
     "/openapi.json": ("This document", []),
     "/health": ("Whether every stage answers", []),
 }
-# Routes with no schema here, and each method's summary. The vendors' references describe the store's.
+# Routes with no schema here, and each method's summary.
 _OTHERS = {
     "/v1/responses/input_tokens": {"post": "The length of a Responses request's prompt"},
     "/v1/responses/compact": {"post": "Sum a history up"},

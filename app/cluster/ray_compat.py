@@ -110,7 +110,7 @@ def delay_controller_shutdown(until: Callable[[], bool]) -> None:
     shutdown = ServeController.shutdown
     # The running actor's class is a subclass, into which Ray has copied every method.
     for actor_class in ServeController.__subclasses__():
-        actor_class.shutdown = lambda controller: shutdown(controller) if until() else None
+        actor_class.shutdown = lambda self: shutdown(self) if until() else None  # type: ignore[method-assign]
 
 
 class _KeepsItsVersion(DeploymentConfig):
@@ -121,5 +121,5 @@ class _KeepsItsVersion(DeploymentConfig):
 
 def set_version(deployment: Deployment, version: str) -> None:
     """Serve would overwrite it with one version for the whole application."""
-    fields = dict(deployment._deployment_config) | {"version": version}
+    fields: dict[str, Any] = dict(deployment._deployment_config) | {"version": version}
     deployment._deployment_config = _KeepsItsVersion.model_construct(**fields)

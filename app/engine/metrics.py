@@ -28,7 +28,7 @@ def transferred_tokens() -> Counter:
 
 @cache
 def stream_speeds() -> Histogram:
-    bounds = [5, 10, 15, 20, 25, 30, 40, 50, 75, 100, 200]
+    bounds: list[float] = [5, 10, 15, 20, 25, 30, 40, 50, 75, 100, 200]
     return Histogram("kimi_stream_tokens_per_second", "How fast each turn decoded.", bounds)
 
 

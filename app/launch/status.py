@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+from typing import Any
 
 from ray import serve
 from ray.exceptions import RayError
@@ -73,4 +74,4 @@ async def _describe_engine(application: str) -> EngineInfo | None:
 def has_replicas(application: str, stage: Stage) -> bool:
     status = serve.status().applications.get(application)
     deployment = status and status.deployments.get(stage.value)
-    return bool(deployment and deployment.replica_states.get("RUNNING"))
+    return bool(deployment and dict[Any, int](deployment.replica_states).get("RUNNING"))

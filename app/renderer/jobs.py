@@ -164,7 +164,7 @@ class JobBuilder:
             ids = body.validate(DetokenizeRequest, body.read_json(submission.body)).tokens
             if max(ids, default=0) >= len(self.vocabulary.pieces):
                 raise invalid("tokens", "a token id is outside the vocabulary")
-            if sum(len(self.vocabulary.pieces[id]) for id in ids) > DETOKENIZED_BYTES:
+            if sum(len(self.vocabulary.pieces[id] or b"") for id in ids) > DETOKENIZED_BYTES:
                 problem = f"tokens: their text is over the limit of {DETOKENIZED_BYTES} bytes"
                 raise ApiError(413, problem, "tokens", ErrorCode.LIMIT_EXCEEDED)
             return {"prompt": self.vocabulary.decode(ids)}

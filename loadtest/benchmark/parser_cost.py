@@ -35,8 +35,10 @@ def _vllm(tokenizer: Any, prompt: list[int], ids: list[int]) -> str:
     from vllm.v1.engine import EngineCoreRequest
     from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
-    request = ChatCompletionRequest(messages=[], tools=TOOLS, tool_choice="auto", stream=True)
-    parser = ParserManager.get_parser("kimi_k2", "kimi_k2", True)(tokenizer, request.tools)
+    body = {"messages": [], "tools": TOOLS, "tool_choice": "auto", "stream": True}
+    request = ChatCompletionRequest.model_validate(body)
+    parser_class: Any = ParserManager.get_parser("kimi_k2", "kimi_k2", True)
+    parser = parser_class(tokenizer, request.tools)
     sampling = SamplingParams(skip_special_tokens=False)
     core_request = EngineCoreRequest("r", prompt, None, sampling, None, 0.0, None, None, None)
     detokenizer = IncrementalDetokenizer.from_new_request(tokenizer, core_request)

@@ -65,6 +65,12 @@ def test_text_survives_tokenize_and_detokenize(server):
     assert post(server, {"tokens": ids}, "/detokenize").json() == {"prompt": "Grüß dich"}
 
 
+def test_detokenize_refuses_a_huge_text(server):
+    pieces = pipeline("k2.6").vocabulary.pieces
+    longest = max(range(163_000), key=lambda token: len(pieces[token]))
+    assert post(server, {"tokens": [longest] * 200_000}, "/detokenize").status_code == 413
+
+
 def test_a_page_on_a_listed_origin_may_call_the_api(server):
     origin = {"origin": "https://app.example"}
     asking = origin | {"access-control-request-method": "POST"}

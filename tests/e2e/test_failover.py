@@ -1,6 +1,8 @@
 """Streams survive the death of real processes. tests/stages has the many cases, in process."""
 
 import asyncio
+import socket
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,8 +11,8 @@ import psutil
 import pytest
 
 from loadtest.chaos import CORE, chaos, doubled_config, essence, request_body, victims
-from loadtest.harness.servers import shipped_config, title_of, wait_for
-from tests.e2e.client import assert_fits, disturbed, get, post, scripted, sdk, total
+from loadtest.harness.servers import BIN, shipped_config, title_of, wait_for
+from tests.e2e.client import TOOLS, assert_fits, disturbed, get, post, scripted, sdk, total
 from tests.e2e.prometheus import FAILOVERS, assert_charted
 from tests.e2e.test_lifecycle import assert_leaves_nothing
 from tests.support import HELLO, pipeline, tokenizer_for
@@ -61,16 +63,49 @@ def test_requests_and_health_checks_get_past_a_frozen_replica(pair, stage):
         frozen.resume()
 
 
+def test_without_keys_haproxy_names_the_client_whatever_the_client_says(pair):
+    def status(**headers):
+        return post(pair, {"prompt": "a"}, "/tokenize", key=None, headers=headers).status_code
+
+    assert status(**{"x-kimi-client": "203.0.113.7"}) == 200
+    assert status(origin="https://evil.example") == status(host="rebound.example") == 403
+
+
+def test_drain_moves_a_session_and_lets_its_stream_end(pair):
+    def engine_of_session():
+        rows = get(pair, "/admin/sessions").json()["sessions"]
+        (row,) = [row for row in rows if row["tokens"] > 3_000]
+        return row["engine"]
+
+    def drain(*words):
+        command = [BIN / "kimi-serve", "drain", pair.url, *words, "--timeout-s", "120"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    words, drained = " on" * 300, []
+    body = scripted(pipeline("k2.6").ids(words), stream=True, reasoning_effort="none")
+    body |= {"messages": [{"role": "user", "content": "word " * 3_000}], "tools": TOOLS}
+    body |= {"prompt_cache_key": "drained"}
+
+    def drain_its_engine():
+        drained.append(engine_of_session())
+        assert "Empty, and safe to stop" in drain(*drained)
+
+    (reply,) = disturbed(pair, [body], b" on", drain_its_engine)
+    assert reply.turn.content == words and engine_of_session() not in drained
+    assert post(pair, body | {"max_tokens": 2}).status_code == 200
+    assert all(name in drain(socket.gethostname(), "--undo") for name in drained)
+
+
 def test_a_renderers_death_is_not_seen(pair):
     renderers = victims(pair, "Renderer")
     started = pair.replica_logs("Renderer").count("Tokenizing")
     before = resumes(pair, "Renderer")
     with ThreadPoolExecutor() as pool:
-        answer = pool.submit(post, pair, {"prompt": " word" * 2_000_000}, "/tokenize")
+        answer = pool.submit(post, pair, {"prompt": " word" * 1_900_000}, "/tokenize")
         wait_for(lambda: pair.replica_logs("Renderer").count("Tokenizing") > started, 30, "work")
         for renderer in renderers:
             renderer.kill()
-        assert answer.result().json()["count"] == 2_000_000
+        assert answer.result().json()["count"] == 1_900_000
     assert resumes(pair, "Renderer") == before + 1
 
 

@@ -89,7 +89,7 @@ def checked_arguments(settings: Settings) -> Arguments:
 def engine_config(settings: Settings, **rank_arguments: object) -> "VllmConfig":
     """Inside a replica, the result records the replica's placement group."""
     quiet_warnings()
-    arguments = checked_arguments(settings) | rank_arguments
+    arguments: Arguments = checked_arguments(settings) | rank_arguments
     from huggingface_hub.errors import LocalEntryNotFoundError
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext

@@ -10,7 +10,7 @@ import asyncio
 import numpy as np
 import numpy.typing as npt
 from vllm.utils.hashing import get_hash_fn_by_name
-from vllm.v1.core.kv_cache_utils import hash_block_tokens
+from vllm.v1.core.kv_cache_utils import BlockHash, hash_block_tokens
 from vllm.v1.engine import PrefixHashConfig
 
 from app.util.cache import Cache
@@ -58,6 +58,6 @@ class BlockHasher:
             if self._lookahead:
                 extra_keys = (extra_keys, *tokens[end : end + self._lookahead])
             block = tokens[end - self._block : end]
-            parent = hash_block_tokens(self._function, parent, block, extra_keys)
+            parent = hash_block_tokens(self._function, BlockHash(parent), block, extra_keys)
             hashes.append(parent)
         return hashes

@@ -11,6 +11,7 @@ import multiprocessing
 import time
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import psutil
 from vllm.config import VllmConfig
 from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
@@ -37,7 +38,7 @@ from app.protocol.progress import Wait
 from app.protocol.stream import Outcome
 
 logger = logging.getLogger("ray.serve")
-_FINISH_REASONS: dict[FinishReason, stream.FinishReason] = {
+_FINISH_REASONS: dict[FinishReason | None, stream.FinishReason] = {
     FinishReason.STOP: "stop",
     FinishReason.LENGTH: "length",
     FinishReason.REPETITION: "repetition",
@@ -124,7 +125,8 @@ class Client:
         async with self._inputs.image_lock if generation.images else contextlib.nullcontext():
             for sequence in sequences:
                 request = await self._inputs.request(sequence, generation, order)
-                ids = request.prompt_token_ids
+                ids, parameters = np.asarray(request.prompt_token_ids), request.sampling_params
+                assert parameters and parameters.max_tokens
                 if self._hasher and not generation.images:
                     request.block_hashes = await self._hasher.hashes(ids, generation.salt)
                 length = len(ids)
@@ -132,7 +134,7 @@ class Client:
                 self._running[sequence.id] = Running(
                     sequence,
                     prompt_tokens=length,
-                    max_tokens=request.sampling_params.max_tokens,
+                    max_tokens=parameters.max_tokens,
                     top=generation.sampling.logprobs,
                 )
                 with self._noticing_death():

@@ -59,7 +59,7 @@ class CompactGrammarOutput(GrammarOutput):
         self._masks, self._local = masks, local
 
     @cached_property
-    def grammar_bitmask(self) -> npt.NDArray[np.int32]:
+    def grammar_bitmask(self) -> npt.NDArray[np.int32]:  # type: ignore[override]
         return self._local.holding(self._masks)
 
     def __reduce__(self) -> tuple[object, ...]:

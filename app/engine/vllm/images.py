@@ -85,19 +85,19 @@ def _names(generation: Generation) -> list[str]:
 
 async def _process(
     renderer: BaseRenderer, names: list[str], files: dict[str, bytes], pad: int
-) -> dict[str, Any]:
+) -> Any:
     """An image with no entry in `files` is passed by name only."""
     config = renderer.model_config.hf_config
     is_k3 = isinstance(config, KimiK3Config)
     if is_k3:
         modality = "image"
-        slot = renderer.tokenizer.encode(config.image_placeholder, add_special_tokens=False)
+        slot = renderer.get_tokenizer().encode(config.image_placeholder, add_special_tokens=False)
     else:
         modality, slot = "vision_chunk", [pad]
     item = partial(_k3_image, renderer) if is_k3 else _vision_chunk
     loaded = await asyncio.to_thread(lambda: {name: item(name, files[name]) for name in files})
     items = [loaded.get(name) for name in names]
-    request = {
+    request: Any = {
         "prompt_token_ids": slot * len(names),
         "multi_modal_data": {modality: items},
         "multi_modal_uuids": {modality: names},

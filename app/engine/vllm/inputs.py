@@ -2,11 +2,13 @@
 
 import asyncio
 import time
+from typing import Any
 
 import msgspec
 import numpy as np
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
+from vllm.inputs import TokensInput
 from vllm.renderers import renderer_from_config
 from vllm.sampling_params import RepetitionDetectionParams, SamplingParams
 from vllm.v1.engine import EngineCoreRequest
@@ -44,10 +46,10 @@ class Inputs:
         self, sequence: Sequence, generation: Generation, order: int
     ) -> EngineCoreRequest:
         prompt, choice = np.frombuffer(generation.prompt, dtype=np.int32), sequence.choice
-        source = _placeholder()
+        source: Any = _placeholder()
         if generation.images:
-            model = self._model
-            if not model.is_multimodal_model or model.multimodal_config.language_model_only:
+            multimodal = self._model.multimodal_config
+            if not multimodal or multimodal.language_model_only:
                 raise invalid("messages", "this server runs the model without its vision encoder")
             source = await multimodal_input(self.renderer, generation, prompt, self._pad)
             prompt = np.array(source["prompt_token_ids"], dtype=np.int32)
@@ -64,13 +66,15 @@ class Inputs:
             )
         except (ValueError, VLLMValidationError) as error:
             raise ApiError(400, str(error), getattr(error, "parameter", None)) from None
-        request.prompt_token_ids = np.concatenate((prompt, np.array(choice.generated, np.int32)))
+        ids = np.concatenate((prompt, np.array(choice.generated, np.int32)))
+        request.prompt_token_ids = ids  # type: ignore[assignment]
         request.external_req_id, request.cache_salt = sequence.id, generation.salt or None
         request.priority = order if self._orders_queue else 0
         if sequence.is_in_session and self._has_host_tier:
             request.kv_hints = _lease(sequence.id)
         if generation.grammar:
             grammar = TurnGrammar(generation.grammar, choice.generated)
+            assert request.sampling_params
             attach_grammar(request.sampling_params, grammar)
         return request
 
@@ -97,8 +101,9 @@ class Inputs:
             given["repetition_detection"] = RepetitionDetectionParams(**detection)
         if choice.worker_args:
             given["extra_args"] = choice.worker_args | {"written": choice.generated}
+        given["seed"] = choice.seed
         return SamplingParams(
-            **given | {"seed": choice.seed},
+            **given,
             stop_token_ids=[] if given.get("ignore_eos") else list(self._stop_ids),
             detokenize=False,
             skip_clone=True,
@@ -112,7 +117,7 @@ def _lease(request_id: str) -> KvHintsEnvelope:
     return KvHintsEnvelope(KV_HINTS_PROTOCOL_VERSION, request_id, [retain])
 
 
-def _placeholder() -> Json:
+def _placeholder() -> TokensInput:
     """vLLM checks a list of ids one by one. The Renderer has checked ours, so vLLM validates this
     prompt, and the core gets the array."""
     return {"type": "token", "prompt_token_ids": [0]}

@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, cast
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -33,14 +33,14 @@ THREAD_STACK_BYTES = 64 << 20
 class _StructuredOutput(StructuredOutputRequest):
     """In vLLM's class, `grammar` is a property that polls a future. It is read for every token."""
 
-    grammar: Matcher | BaseException | None = None
+    grammar: Matcher | BaseException | None = None  # type: ignore[assignment]
 
 
 class KimiScheduler(BatchingScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         config = self.vllm_config
-        ours = config.additional_config[OUR_KEY]
+        ours = cast(dict[str, Any], config.additional_config)[OUR_KEY]
         family = family_named(ours["family"])
         vocabulary = load_vocabulary(ours["vocabulary"], family)
         self._grammar_backend = GrammarBackend(
@@ -60,6 +60,7 @@ class KimiScheduler(BatchingScheduler):
 
     def _start_grammar(self, request: Request) -> None:
         """Runs on the core's input thread. vLLM holds the request until `grammar` is set."""
+        assert request.structured_output_request
         structured = _StructuredOutput(request.structured_output_request.params)
         request.structured_output_request = structured
 
@@ -83,7 +84,7 @@ class KimiScheduler(BatchingScheduler):
             request = self.requests.get(request_id)
             if not request or not request.structured_output_request or request.is_prefill_chunk:
                 continue
-            matcher: Matcher = request.structured_output_request.grammar
+            matcher = cast(Matcher, request.structured_output_request.grammar)
             request_ids.append(request_id)
             if width == 1:
                 masks.append(matcher.mask())
@@ -101,7 +102,9 @@ class AsyncKimiScheduler(KimiScheduler, AsyncScheduler):
 def _advance_grammar(request: Request, tokens: list[int]) -> bool:
     """vLLM's own first looks for the end of the reasoning, which our grammars cover too."""
     structured = request.structured_output_request
-    return structured is None or structured.grammar.accept_tokens(request.request_id, tokens)
+    return structured is None or cast(Matcher, structured.grammar).accept_tokens(
+        request.request_id, tokens
+    )
 
 
 def _uncount_failed_load(request: Request) -> None:

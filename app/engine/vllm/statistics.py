@@ -98,6 +98,7 @@ class Statistics:
         request = sequence.stats
         request.last_token_ts, request.num_generation_tokens = timestamp, sequence.generated
         self._iteration.iteration_timestamp = time.time()
+        assert output.finish_reason is not None
         self._iteration.update_from_finished_request(
             output.finish_reason,
             output.request_id,

@@ -74,9 +74,9 @@ class AnonymousAccess:
         is_foreign = is_a_page and origin.partition("://")[2] != host
         if is_foreign or not (takes_any_name or self._cannot_be_rebound(host)):
             raise _forbidden(
-                "This server has no keys, so it answers no other site's page, and must be addressed "
-                "as localhost, by its host name or by an IP address. Give it API keys, or list the "
-                "page in args.cors_origins."
+                "This server has no keys, so it answers no other site's page, and only under "
+                "localhost, its host name or an IP address. Give it API keys, or list the page "
+                "in args.cors_origins."
             )
 
     def _cannot_be_rebound(self, host: str) -> bool:

@@ -4,9 +4,8 @@ from array import array
 from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -22,8 +21,7 @@ from vllm.v1.outputs import (
 )
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from app.config.model import OUR_KEY
-from app.standin.cpu_worker.options import HEAD_SIZE, KV_BYTES_PER_TOKEN, Options
+from app.standin.cpu_worker.options import HEAD_SIZE, KV_BYTES_PER_TOKEN, options_in
 from app.standin.cpu_worker.request import Logprobs, RunningRequest, Scheduled
 
 LAYER = "layers.0"
@@ -53,11 +51,11 @@ class CpuWorker(WorkerBase):
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
-        self.options = msgspec.convert(self.vllm_config.additional_config[OUR_KEY], Options)
+        self.options = options_in(self.vllm_config.additional_config)
         self._requests: dict[str, RunningRequest] = {}
         self._batches: deque[list[Scheduled]] = deque()
 
-    def get_kv_cache_layer_configs(self) -> dict[str, object]:
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         spec = AttentionSpec(
             block_size=self.cache_config.block_size,
             num_kv_heads=1,
@@ -107,7 +105,8 @@ class CpuWorker(WorkerBase):
         if grammar_output is not None:
             ids, rows = grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask
             masks = dict(zip(ids, rows.reshape(len(ids), -1, rows.shape[1]), strict=True))
-        sampled, logprobs, prompts = [], [], {}
+        sampled, logprobs = [], []
+        prompts: dict[str, LogprobsTensors | None] = {}
         for scheduled in batch:
             request, known = scheduled.request, len(scheduled.request.tokens)
             samples, top = scheduled.samples, request.parameters.prompt_logprobs
@@ -127,6 +126,7 @@ class CpuWorker(WorkerBase):
             self.forget(request_id)
         requests, running = self._requests, step.scheduled_cached_reqs
         for new in step.scheduled_new_reqs:  # a preempted request comes back as a new one
+            assert new.sampling_params
             requests[new.req_id] = RunningRequest(
                 id=new.req_id,
                 parameters=new.sampling_params,

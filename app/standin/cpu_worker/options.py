@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
+from app.config.model import OUR_KEY
 from app.sizing.hardware import Layout
 from app.sizing.step_time import DRAFT_ACCEPTANCE, StepTime
 
@@ -31,3 +33,7 @@ class Options(Struct):
     @property
     def step_time(self) -> StepTime | None:
         return StepTime(self.layout, self.hardware) if self.hardware else None
+
+
+def options_in(additional_config: Any) -> Options:
+    return msgspec.convert(additional_config[OUR_KEY], Options)

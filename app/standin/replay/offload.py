@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-import msgspec
 import numpy as np
 from vllm.config import get_current_vllm_config
 from vllm.v1.kv_offload.base import (
@@ -17,10 +16,10 @@ from vllm.v1.kv_offload.base import (
     OffloadingWorker,
     TransferResult,
 )
+from vllm.v1.kv_offload.cpu.common import CPULoadStoreSpec
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 
-from app.config.model import OUR_KEY
-from app.standin.cpu_worker.options import KV_BYTES_PER_TOKEN, Options
+from app.standin.cpu_worker.options import KV_BYTES_PER_TOKEN, Options, options_in
 from app.standin.replay.clock import sleep_until
 
 
@@ -77,7 +76,7 @@ class HostCopier(OffloadingWorker):
             ctypes.memmove(device, host, self._page_bytes)
         result = self._result(job_id, len(hosts))
         start = max(self._link_free_at, time.monotonic())
-        self._link_free_at = start + result.transfer_time / self._speed
+        self._link_free_at = start + (result.transfer_time or 0) / self._speed
         self._transfers.append(_Transfer(self._link_free_at, result))
         return True
 
@@ -92,8 +91,11 @@ class HostCopier(OffloadingWorker):
             if transfer.result.job_id in job_ids:
                 sleep_until(transfer.done_at)
 
+    make_compute_wait = wait
+
     def _host_addresses(self, chunks: LoadStoreSpec, device_ptrs: DevicePointers) -> list[int]:
         """A chunk holds several blocks, and a transfer may start in the middle of its first."""
+        assert isinstance(chunks, CPULoadStoreSpec)
         size = self._blocks_per_chunk
         pages = (np.asarray(chunks.block_ids, np.int64)[:, None] * size + np.arange(size)).ravel()
         pages = pages[device_ptrs.block_indices[0] % size :][: len(device_ptrs.ptrs)]
@@ -120,5 +122,4 @@ class HostTierSpec(CPUOffloadingSpec):
     BLOCK_SIZE_ALIGNMENT = 1  # padding these tiny blocks to memory pages would shrink the tier
 
     def get_worker(self, kv_caches: CanonicalKVCaches) -> OffloadingWorker:
-        ours = get_current_vllm_config().additional_config[OUR_KEY]
-        return HostCopier(self, msgspec.convert(ours, Options))
+        return HostCopier(self, options_in(get_current_vllm_config().additional_config))

@@ -20,6 +20,7 @@ class TorchMLAImpl(TritonMLAImpl):
         """The output, and the log of each softmax's sum, by which DCP merges its ranks."""
         queries = torch.cat(q, dim=-1) if isinstance(q, tuple) else q
         decode, bounds = metadata.decode, metadata.query_start_loc[: metadata.num_decodes + 1]
+        assert decode is not None
         owners = torch.repeat_interleave(bounds.diff())
         later_tokens = bounds[1:][owners] - 1 - torch.arange(len(owners))
         if decode.dcp_tot_seq_lens is None:
@@ -49,7 +50,8 @@ class _RaggedBuilder(MLACommonMetadataBuilder):
     query_len_support = QueryLenSupport.VARLEN
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs, supports_dcp_with_varlen=True)
+        kwargs["supports_dcp_with_varlen"] = True
+        super().__init__(*args, **kwargs)
 
 
 class FlashAttnMLA(FlashMLA):

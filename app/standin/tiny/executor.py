@@ -1,6 +1,6 @@
 """vLLM's Ray executor, on a cluster that has no GPUs to give its actors."""
 
-from typing import Any
+from typing import Any, cast
 
 import ray
 from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
@@ -15,7 +15,7 @@ def wait_without_spinning() -> None:
 
 class RayWorkerProc(ray_executor_v2.RayWorkerProc):
     def get_node_and_physical_gpu_ids(self) -> tuple[str, list[int]]:
-        return ray.get_runtime_context().get_node_id(), [self._init_kwargs["rank"]]
+        return ray.get_runtime_context().get_node_id(), [cast(int, self._init_kwargs["rank"])]
 
 
 class RayExecutorWithoutGpus(ray_executor_v2.RayExecutorV2):

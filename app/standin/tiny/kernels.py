@@ -2,14 +2,13 @@
 fallbacks where it does not make that itself."""
 
 import torch
+from torch import Tensor
 from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 from vllm.v1.attention.ops import merge_attn_states, triton_merge_attn_states
 from vllm.v1.sample.ops import topk_topp_sampler
-
-Tensor = torch.Tensor
 
 
 def replace_cuda_kernels() -> None:

@@ -34,7 +34,7 @@ class InterpretedWorker(gpu_worker.Worker):
         return nullcontext()
 
     def determine_available_memory(self) -> int:
-        return self.cache_config.kv_cache_memory_bytes
+        return self.cache_config.kv_cache_memory_bytes or 0
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         return CompilationTimes(language_model=0.0, encoder=0.0)

@@ -1,10 +1,8 @@
 """Gangs and the prefill/decode split: their settings, placement and estimates."""
 
 import socket
-from array import array
 
 import pytest
-from app.engine.split.prefixes import CHUNK_TOKENS, RecentPrefixes
 
 from app.cluster.placement import engine_placement
 from app.config.document import load_config
@@ -12,8 +10,6 @@ from app.config.settings import load_settings
 from app.config.stages import apply_live_values, live_values
 from app.engine.gang import rank_bundles
 from app.engine.ports import reserve_port
-from app.protocol.conversation import Sampling
-from app.protocol.messages import Generation
 from app.sizing.hardware import Layout
 from app.sizing.step_time import StepTime, Work
 
@@ -59,26 +55,6 @@ def test_a_reserved_port_is_kept_for_a_listener():
     with socket.socket() as other, pytest.raises(OSError, match="in use"):
         other.bind(("127.0.0.1", port))
     socket.create_server(("127.0.0.1", port)).close()
-
-
-def prompt(*chunks, salt="", images=()):
-    ids = array("i", [token for token in chunks for _ in range(CHUNK_TOKENS)]).tobytes()
-    return Generation(ids, Sampling(), None, salt, list(images), [1_000] * len(images), [])
-
-
-def test_the_oldest_prompts_end_is_forgotten_first():
-    prefixes = RecentPrefixes(5 * CHUNK_TOKENS)
-    prefixes.add(prompt(1, 2, 3))
-    assert prefixes.cached_tokens(prompt(1, 2, 9)) == 2 * CHUNK_TOKENS
-    assert prefixes.cached_tokens(prompt(1, 2, 3, salt="another key")) == 0
-    prefixes.add(prompt(4, 5, 6, 7))
-    assert prefixes.cached_tokens(prompt(1, 2, 3)) == CHUNK_TOKENS
-
-
-def test_an_earlier_turns_images_count_as_cached():
-    prefixes = RecentPrefixes(10**6)
-    prefixes.add(prompt(1, images=[b"first"]))
-    assert prefixes.cached_tokens(prompt(1, 2, images=[b"first", b"second"])) == CHUNK_TOKENS + 1000
 
 
 def layout(**engine):

@@ -189,8 +189,8 @@ async def test_stopping_the_server_ends_every_request_with_an_error():
 
 async def test_uploads_are_bounded_in_bytes_for_each_key_and_in_all(monkeypatch):
     monkeypatch.setenv("KIMI_API_KEYS", "a,b,c")
-    monkeypatch.setattr(capacity, "MAX_BYTES_PER_KEY", 2_000)
-    monkeypatch.setattr(capacity, "MAX_BYTES", 3_000)
+    monkeypatch.setattr(capacity, "BODY_BYTES_PER_KEY", 2_000)
+    monkeypatch.setattr(capacity, "BODY_BYTES", 3_000)
     ingress = Ingress()
 
     async def upload(key):
@@ -204,3 +204,22 @@ async def test_uploads_are_bounded_in_bytes_for_each_key_and_in_all(monkeypatch)
     clients[0].upload(b"}")  # once it is rendered, a body counts no longer
     await settle()
     assert (await upload("c")).status is None
+
+
+async def test_a_body_counts_as_what_it_parses_to(monkeypatch):
+    monkeypatch.setattr(capacity, "BODY_BYTES_PER_KEY", 10_000)
+    ingress = Ingress()
+    (await ingress.request(None)).upload(b"{", more=True)
+    await settle()
+    assert (await ingress.request({"stream": True, "text": "x" * 1_000})).turn
+    assert (await ingress.request({"stream": True, "objects": [{}] * 250})).status == 429
+
+
+async def test_rendered_jobs_are_bounded_until_their_replies_end(monkeypatch):
+    monkeypatch.setenv("KIMI_API_KEYS", "a,b")
+    monkeypatch.setattr(capacity, "KEPT_BYTES_PER_KEY", 2_000)
+    ingress, body = Ingress(), {"stream": True, "job_bytes": 900}
+    clients = [await ingress.request(body, key=key) for key in "aaab"]
+    assert [client.status for client in clients] == [None, None, 429, None]
+    await clients[0].turn.finish()
+    assert (await ingress.request(body, key="a")).turn

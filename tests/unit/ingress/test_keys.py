@@ -2,6 +2,7 @@
 
 import sys
 from hashlib import sha256
+from unittest.mock import ANY
 
 import pytest
 
@@ -65,8 +66,8 @@ def test_a_file_gives_the_same_keys_however_it_was_saved(keys_file, encoding, ne
     keys_file.write_text(FILE, encoding=encoding, newline=newline)
     keys = Keys(False)
     salt = who(keys, SECRET).cache_salt
-    assert who(keys, SECRET) == Key("Zoë", salt, priority=2, tokens_per_minute=1_000_000)
-    assert who(keys, "ci-key") == Key("ci", salt, max_open_requests=4)
+    assert who(keys, SECRET) == Key("Zoë", salt, priority=2, tokens_per_minute=1_000_000, owner=ANY)
+    assert who(keys, "ci-key") == Key("ci", salt, max_open_requests=4, owner=ANY)
     assert who(keys, "0123").name == "NO" and who(keys, "0123").cache_salt not in (salt, "")
     assert who(keys, sha256(b"ci-key").hexdigest()) is None
 
@@ -189,4 +190,7 @@ def test_the_key_command_prints_an_entry_that_can_be_appended(keys_file, monkeyp
     keys_file.write_text(FILE.rstrip() + printed.out)
     secret = printed.err.split()[-1]
     key = who(Keys(False), secret)
-    assert key == Key("night: batch #1", key.cache_salt, -1, 2, 5) and secret not in printed.out
+    assert (
+        key == Key("night: batch #1", key.cache_salt, -1, 2, 5, owner=ANY)
+        and secret not in printed.out
+    )

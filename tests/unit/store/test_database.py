@@ -121,12 +121,14 @@ def test_a_key_over_its_limit_is_refused_before_it_generates_and_others_are_not(
     create(client, "More.")
 
 
-def test_a_chain_takes_space_in_proportion_to_its_length(site, client):
+@pytest.mark.parametrize("turns", [30, pytest.param(200, marks=pytest.mark.soak)])
+def test_a_chain_takes_space_in_proportion_to_its_length(site, client, turns):
     previous, used = None, []
-    for turn in range(200):
+    for turn in range(1, turns + 1):
         previous = create(client, f"Turn {turn}.", previous_response_id=previous).id
-        used.append(site.used_bytes() if turn in (99, 199) else 0)
-    assert used[199] < 2.05 * used[99]
+        if turn in (turns // 2, turns):
+            used.append(int(site.used_bytes()))
+    assert used[1] < 2.05 * used[0]
 
 
 def test_a_history_that_is_sent_again_is_kept_once(site, server, client):
