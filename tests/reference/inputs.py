@@ -11,6 +11,7 @@ import PIL.Image
 
 from app.protocol.conversation import Sampling
 from app.protocol.messages import Choice, Generation
+from app.util.pixels import decode_image, encode_frames
 from tests.support import HELLO, tokenizer_for, tool
 
 ORDINARY_TOKENS = 3_840
@@ -43,11 +44,15 @@ def picture(columns, rows, seed):
     return file.getvalue()
 
 
+def video_chunk(columns, rows, frames):
+    return encode_frames([decode_image(picture(columns, rows, seed)) for seed in range(frames)])
+
+
 def generation(*parts, salt="first", grammar=None, generated=(), seed=None, **sampling):
     """Each part of the prompt is a list of tokens, or a picture."""
     prompt = [token for part in parts for token in ([PAD] if isinstance(part, bytes) else part)]
     images = [part for part in parts if isinstance(part, bytes)]
-    sizes = (PIL.Image.open(io.BytesIO(data)).size for data in images)
+    sizes = ((one[0] if isinstance(one, list) else one).size for one in map(decode_image, images))
     return Generation(
         prompt=array("i", prompt).tobytes(),
         sampling=Sampling(**{"max_tokens": 4, "temperature": 0, "logprobs": 3} | sampling),

@@ -1,18 +1,17 @@
 """What transformers makes of the same checkpoint. It has no cache, no batch and no drafts."""
 
-import io
-
 import numpy as np
-import PIL.Image
 import torch
 import transformers
 
 from app.engine.grammar.backend import GrammarBackend
 from app.engine.grammar.matcher import start_matcher
 from app.standin.tiny.checkpoint import checkpoint_for
+from app.util.pixels import decode_image
 
 TOLERANCE = 1e-3
 TIE = 1e-4  # between two tokens this close, rounding decides which is the greedy one
+_PROCESSOR = transformers.Kimi_K25ImageProcessor()
 
 
 class WrongAnswer(AssertionError):
@@ -95,11 +94,16 @@ class Oracle:
     def logits(self, generation, tokens, rows):
         prompt, pixels = np.frombuffer(generation.prompt, np.int32), {}
         if generation.images:
-            images = [PIL.Image.open(io.BytesIO(data)) for data in generation.images]
-            pixels = transformers.Kimi_K25ImageProcessor()(images, return_tensors="pt")
+            # transformers takes a video's chunk as an image whose grid has several frames.
+            each = [
+                _PROCESSOR(decode_image(data), return_tensors="pt") for data in generation.images
+            ]
+            grids = [[len(one.image_grid_thw), *one.image_grid_thw[0, 1:]] for one in each]
+            pixels["image_grid_thw"] = torch.tensor(grids)
+            pixels["pixel_values"] = torch.cat([one.pixel_values for one in each])
             repeats = np.ones(len(prompt), int)
             is_pad = prompt == self.vocabulary.control["<|media_pad|>"]
-            repeats[is_pad] = pixels["image_grid_thw"].prod(-1) // 4
+            repeats[is_pad] = pixels["image_grid_thw"][:, 1:].prod(-1) // 4
             prompt = prompt.repeat(repeats)
         ids = torch.tensor([prompt.tolist() + tokens])
         return self._model(input_ids=ids, logits_to_keep=rows, use_cache=False, **pixels).logits[0]

@@ -3,7 +3,14 @@
 import pytest
 
 from tests.reference import scenarios
-from tests.reference.inputs import ORDINARY_TOKENS, generation, grammars, picture, words
+from tests.reference.inputs import (
+    ORDINARY_TOKENS,
+    generation,
+    grammars,
+    picture,
+    video_chunk,
+    words,
+)
 from tests.reference.scenarios import together
 
 
@@ -123,6 +130,11 @@ def test_new_cached_swapped_and_repeated_images(engine, check):
         request = generation(words(30, 0), one, words(3, 0), two, words(5, 0), max_tokens=2)
         hits += cached(check(together(engine, request)))
     assert hits == [0, 96, 0, 64, 64]
+
+
+def test_a_videos_chunks_beside_an_image(engine, check):
+    parts = video_chunk(4, 3, 4), words(5, 0), video_chunk(4, 3, 2), picture(3, 3, 0), words(5, 1)
+    check(together(engine, generation(words(9, 0), *parts, max_tokens=2)))
 
 
 def test_long_prompts_with_images_both_end(engine, check):

@@ -223,7 +223,7 @@ def test_client_specific_items_are_accepted():
             "hosted tool",
         ),
         ("responses", {"input": [{"type": "odd"}]}, r"input\[0\].*'odd'"),
-        ("responses", {"input": "x", "previous_response_id": "resp_1"}, "stores nothing"),
+        ("responses", {"input": "x", "previous_response_id": "resp_1"}, "not available here"),
         ("responses", {"input": "x", "tools": [{"type": "web_search"}]}, "hosted"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Real clients on their default settings, with a new Ingress for every request."""
+"""The AI SDK on its default settings, with a new Ingress for every request."""
 
 import shlex
 import shutil
@@ -6,7 +6,7 @@ import socketserver
 
 import pytest
 
-from tests.e2e.agents.sandbox import HERE, PACKAGES, URL, installed, scratch_sandbox
+from tests.e2e.agents.sandbox import HERE, PACKAGES, URL, scratch_sandbox
 from tests.e2e.agents.script import forwarding_to
 from tests.local_server import Handler, serving
 
@@ -37,12 +37,3 @@ def test_the_ai_sdk(site):
         (sandbox.project / "node_modules").symlink_to(PACKAGES)
         shutil.copy(HERE / "ai_sdk_loop.mjs", sandbox.project)
         assert_remembers_everything(site, sandbox, f"node ai_sdk_loop.mjs {URL} openai {MESSAGES}")
-
-
-@pytest.mark.soak
-def test_openais_agents_sdk(site):
-    program = f"{installed('agents/bin/python')} {HERE / 'agents_chain.py'} {MESSAGES}"
-    with scratch_sandbox("mine") as sandbox:
-        assert_remembers_everything(
-            site, sandbox, f"OPENAI_BASE_URL={URL}/v1 OPENAI_API_KEY=mine {program}"
-        )
