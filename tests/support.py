@@ -41,13 +41,8 @@ def program(name):
 
 @cache
 def _find_tokenizer(k3):
-    variable, folder, hub = (
-        ("KIMI_K3_TOKENIZER", "tokenizer-k3", "moonshotai/Kimi-K3")
-        if k3
-        else ("KIMI_TOKENIZER", "tokenizer", "moonshotai/Kimi-K2.5")
-    )
-    beside = ROOT.parent / "shared" / "kimi" / folder
-    source = os.environ.get(variable) or (str(beside) if beside.is_dir() else hub)
+    variable = "KIMI_K3_TOKENIZER" if k3 else "KIMI_TOKENIZER"
+    source = os.environ.get(variable) or ("moonshotai/Kimi-K3" if k3 else "moonshotai/Kimi-K2.5")
     try:
         fetch(source, "tokenizer_config.json")
         return str(fetch(source, "tiktoken.model").parent.absolute()), None

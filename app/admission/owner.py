@@ -110,8 +110,7 @@ class Owner:
                 await self._poll("")
             if not self._replicas:
                 self._recovered.set()
-            period_s = STATUS_PERIOD_S if self._replicas else POLL_PERIOD_S
-            await asyncio.sleep(max(MIN_POLL_PERIOD_S, self._clock.real_seconds(period_s)))
+            await asyncio.sleep(max(MIN_POLL_PERIOD_S, self._clock.real_seconds(STATUS_PERIOD_S)))
 
     def _start_poll(self, engine: str) -> None:
         poll = self._polls[engine] = asyncio.create_task(self._poll(engine))

@@ -13,7 +13,7 @@ import time
 
 import psutil
 
-POLL_S = 0.5
+POLL_S = 2.0
 EXIT_S = 10  # how long the command gets to exit by itself, and again after SIGTERM
 
 
@@ -56,7 +56,7 @@ class Guard:
     def _command_exits(self) -> bool:
         deadline = time.monotonic() + EXIT_S
         while _is_alive(self._command) and time.monotonic() < deadline:
-            time.sleep(POLL_S / 5)
+            time.sleep(0.1)
         return not _is_alive(self._command)
 
 

@@ -25,6 +25,7 @@ from app.launch.guard import Guard
 from app.protocol.errors import ConfigError
 
 POLL_S = 0.5
+STATUS_PERIOD_S = 2.0  # asking costs the controller CPU, which the replicas need to start
 ANSWER_S = 5
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -44,7 +45,7 @@ def run(config: ConfigFile, address: str, drain_s: float) -> None:
 async def follow(config: ConfigFile) -> None:
     """Returns when the server is ready, or raises a ConfigError with the cause."""
     while not await asyncio.to_thread(status.is_running, config):
-        await asyncio.sleep(POLL_S)
+        await asyncio.sleep(STATUS_PERIOD_S)
     print(*await status.ready_lines(config), sep="\n", flush=True)
 
 

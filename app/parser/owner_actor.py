@@ -23,7 +23,8 @@ from app.protocol.stream import Outcome
 from app.transport.deployment import CallInterrupted
 from app.util.quiet import quiet_warnings
 
-HUNG_AFTER_S = 45.0  # it answers within seconds, even while it starts
+HUNG_AFTER_S = 45.0  # it answers within seconds
+START_S = 300.0  # on a busy node, replacing one that is still importing would only start that again
 MAX_OPEN_CALLS = 100_000
 
 logger = logging.getLogger("ray.serve")
@@ -65,6 +66,7 @@ class ActorClient:
         self._name = f"kimi-sessions:{context.app_name}:{context.code_version}"
         self._arguments = settings, context.app_name, engines.deployment_name
         self._actor: Any = None
+        self._answering: Any = None  # the latest actor that has answered
         self._finding = asyncio.Lock()
 
     async def ask(self, arrival: Arrival, waiting_session: int = 0) -> Decision:
@@ -76,8 +78,10 @@ class ActorClient:
     async def call(self, method: str, *args: object) -> Any:
         actor = self._actor or await self._find()
         try:
-            async with asyncio.timeout(HUNG_AFTER_S):
-                return await actor.call.remote(method, *args)
+            async with asyncio.timeout(HUNG_AFTER_S if actor is self._answering else START_S):
+                answer = await actor.call.remote(method, *args)
+            self._answering = actor
+            return answer
         except (RayError, TimeoutError) as error:
             is_a_fault_of_the_request = isinstance(error, ray.exceptions.RayTaskError) and args
             if is_a_fault_of_the_request:

@@ -42,6 +42,7 @@ class JobBuilder:
     def __init__(self, settings: Settings, children: type[Children] = Children) -> None:
         self._settings, self._family = settings, settings.model_family
         self.vocabulary = load_vocabulary(settings.vocabulary_source, self._family)
+        self._guard = settings.repetition_detection.model_dump()
         preload(__name__)
         self._threads = Shares(per_key=2, in_all=4)  # Serve gives a replica of one CPU five
         share = (settings.prompt_cache_mb << 20) // 16
@@ -200,7 +201,7 @@ class JobBuilder:
             history_ids=_call_ids(messages) if request.options.native_call_ids else [],
             answer=b"" if schema is None else encode({ANSWER: schema}),
             strict=strict,
-            spares_repetitive_calls=request.sampling.repetition_detection is None,
+            spares_repetitive_calls=request.sampling.repetition_detection == self._guard,
             stop=request.stop,
             uncounted_tokens=prompt.uncounted_tokens,
             ignore_eos=request.sampling.ignore_eos,
@@ -246,7 +247,7 @@ class JobBuilder:
         if any(token >= len(self.vocabulary.pieces) for token in sampling.logit_bias or ()):
             raise invalid("logit_bias", "a token id is outside the vocabulary")
         if sampling.repetition_detection is None and not sampling.ignore_eos:
-            sampling.repetition_detection = self._settings.repetition_detection.model_dump()
+            sampling.repetition_detection = self._guard
         if request.raw_prompt is not None:
             return sampling
         if sampling.temperature is None:

@@ -35,12 +35,12 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def wait_for(condition: Callable[[], T], timeout_s: float, what: str) -> T:
+def wait_for(condition: Callable[[], T], timeout_s: float, what: str, period_s: float = 0.25) -> T:
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout_s} s for {what}")
-        time.sleep(0.25)
+        time.sleep(period_s)
     return result
 
 
@@ -125,7 +125,7 @@ class Server:
                 raise RuntimeError(f"the server failed to start:\n{log[-6000:]}")
             return self.healthy()
 
-        wait_for(ready, START_TIMEOUT_S, "the server to start")
+        wait_for(ready, START_TIMEOUT_S, "the server to start", period_s=2)
 
 
 def title_of(process: psutil.Process) -> str:
@@ -218,7 +218,9 @@ class Product(Server):
         )
 
     def wait_until_settled(self) -> None:
-        wait_for(lambda: self.settled() and self.healthy(), START_TIMEOUT_S, "every replica")
+        wait_for(
+            lambda: self.settled() and self.healthy(), START_TIMEOUT_S, "every replica", period_s=2
+        )
 
     def metrics_addresses(self) -> list[str]:
         listing = self.folder / "ray" / "prom_metrics_service_discovery.json"

@@ -12,7 +12,6 @@ import re
 import shlex
 import subprocess
 import warnings
-from pathlib import Path
 
 import pytest
 import yaml
@@ -29,7 +28,7 @@ from tests.k8s.chart import (
     ray_cluster,
     render,
 )
-from tests.support import ROOT, missing, program
+from tests.support import missing, program
 
 # Kinds that the Prometheus operator and the Gateway API define. They are validated only if the
 # KIMI_CRDS folder has their definitions. test_pods.py always checks what they refer to.
@@ -92,8 +91,7 @@ class Cluster(Server):
 
 @pytest.fixture(scope="module")
 def cluster():
-    definitions = Path(os.environ.get("KIMI_CRDS") or ROOT.parent / "shared" / "kuberay")
-    if not definitions.is_dir():
+    if not (definitions := os.environ.get("KIMI_CRDS")):
         missing("KubeRay's resource definitions are not at hand; set KIMI_CRDS to their folder")
     with Cluster() as cluster:
         cluster.start()

@@ -47,15 +47,19 @@ MESSAGES = [
 
 
 def requests():
-    """One before each of the assistant's turns, and one at the end. The model is made to call a
-    tool where the recording has a call."""
+    """One before each of the assistant's turns, and one at the end. The model is made to call the
+    tool that the recording calls."""
     for index, message in enumerate([*MESSAGES, {"role": "assistant"}]):
         if message["role"] == "assistant":
-            calls = "tool_calls" in message
+            calls = message.get("tool_calls")
+            choice = calls and {
+                "type": "function",
+                "function": {"name": calls[0]["function"]["name"]},
+            }
             yield {
                 "messages": MESSAGES[:index],
                 "tools": TOOLS,
-                "tool_choice": "required" if calls else "auto",
+                "tool_choice": choice or "auto",
                 "parallel_tool_calls": False,
                 "thinking_token_budget": 3,
                 "max_tokens": 100 if index == 2 else 8,  # the first call is written to its end

@@ -11,6 +11,7 @@ from tests.reference import conversation
 from tests.reference.inputs import words
 from tests.support import calls_of, pipeline, sse_events
 
+pytestmark = pytest.mark.soak
 SCORED = {"temperature": 0, "logprobs": True, "top_logprobs": 3}
 TURNS = [request | SCORED for request in conversation.requests()]
 
@@ -74,7 +75,6 @@ def test_a_conversation_comes_back_from_the_host_for_its_own_key(tiny, oracle):
     wait_for(lambda: total(tiny, restored) >= own, 60, "the host's hits")
 
 
-@pytest.mark.soak
 def test_a_call_with_an_image_resumes_after_a_worker_is_killed(tiny, launcher, oracle):
     launcher.forget()
     turn = TURNS[2] | {"tool_choice": "required", "max_tokens": 100, "stream": True}
@@ -90,7 +90,6 @@ def test_a_call_with_an_image_resumes_after_a_worker_is_killed(tiny, launcher, o
     assert "Lost the Engine replica" in tiny.replica_logs()
 
 
-@pytest.mark.soak
 def test_the_split_decodes_from_blocks_that_another_replica_prefilled(launcher, oracle):
     server = launcher.fresh()
     server.start(config(oracle, prefill={"min_tokens": 100}, engine={"kv_offloading_size": None}))
@@ -99,7 +98,6 @@ def test_the_split_decodes_from_blocks_that_another_replica_prefilled(launcher, 
     assert len(re.findall(r"Fetched \d+", server.replica_logs("Engine"))) >= 2
 
 
-@pytest.mark.soak
 def test_the_conversation_in_kimis_whole_vocabulary(launcher, oracle_of):
     oracle = oracle_of(pipeline("k2.6"))
     converse(launcher.shared("tiny", config(oracle)), oracle)

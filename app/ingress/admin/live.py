@@ -49,7 +49,7 @@ class LiveView:
                 traffic[at].update(counts)
         lately = (c for at, c in traffic.items() if at > time.time() - SPEED_WINDOW_S)
         speed = _speed(sum(lately, Counter()))
-        target = overview.target_tokens_per_s if overview else self._settings.target_tokens_per_s
+        target = (overview or Overview()).target_tokens_per_s
         problems = [
             *advice.about_stages(replicas),
             *advice.about_the_ingress(self._keys.file_is_broken, self._meter.is_failing),

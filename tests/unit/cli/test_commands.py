@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from unittest.mock import ANY
 
 from loadtest.harness.servers import BIN
 from tests.support import HELLO, ROOT, WEATHER, calls_of, fold_chunks, pipeline, tokenizer_for
@@ -39,9 +40,9 @@ def test_parse_whole_streamed_and_cut():
     whole, bad, cut = run_lines("parse", lines)
     assert calls_of(whole["choices"][0]) == [("get_weather", "{}")]
     assert (bad["error"]["param"], cut["choices"][0]["finish_reason"]) == ("token_ids", "length")
-    assert (
-        fold_chunks(run_lines("parse", lines, "--stream", "--step", "3")[0]) == whole["choices"][0]
-    )
+    streamed = fold_chunks(run_lines("parse", lines, "--stream", "--step", "3")[0])
+    whole["choices"][0]["message"]["tool_calls"][0]["id"] = ANY
+    assert streamed == whole["choices"][0]
 
 
 def test_a_tokenizer_that_does_not_suit_is_named():

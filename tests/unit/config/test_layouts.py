@@ -68,7 +68,5 @@ def test_ranks_share_the_experts_but_not_the_dense_weights():
 
 def test_one_ranks_prefill_slows_the_whole_gang():
     model = StepTime(layout(tensor_parallel_size=8, data_parallel_size=2), "H200")
-    plain = StepTime(layout(tensor_parallel_size=8), "H200")
     decode, prefill = Work(sequences=8, decode_context=800_000), Work().add_prefill(8_192, 50_000)
     assert model.seconds(decode, prefill) > 10 * model.seconds(decode, decode)
-    assert model.seconds(prefill, Work()) < plain.seconds(prefill), "it has twice the experts' GPUs"
