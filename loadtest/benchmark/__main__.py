@@ -31,7 +31,13 @@ from loadtest.grammar_cost import grammar_cost
 PARSER, GRAMMAR = "parser", "grammar"
 SERVERS = [*OUR_VARIANTS, *PEERS]
 WORKLOADS = ["streams", "messages", "responses", "long history", "long history, messages"]
-WORKLOADS += ["long history, responses", "first use", "first token", "neighbours"]
+WORKLOADS += [
+    "long history, responses",
+    "long history, chained",
+    "first use",
+    "first token",
+    "neighbours",
+]
 
 Workload = Callable[[measure.ScriptedServer], Coroutine[None, None, Json]]
 
@@ -50,6 +56,7 @@ def _workloads(
     yield "long history", long_history, [OURS, RUST, *slow, *checkouts]
     for api in other_apis:
         yield f"long history, {api}", partial(long_history, api=api), [OURS]
+    yield "long history, chained", partial(measure.chained_history, seed=round_), [OURS]
     yield "first use", partial(measure.first_use, seed=round_), [OURS, VLLM_GRAMMAR]
     if not round_:
         yield "first token", measure.first_token, [OURS, RUST, VLLM]

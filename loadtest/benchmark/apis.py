@@ -22,7 +22,7 @@ def request_in(api: ApiName, chat: Json) -> bytes:
         case ApiName.MESSAGES:
             return http_request(_as_messages(chat), "/v1/messages")
         case ApiName.RESPONSES:
-            return http_request(_as_responses(chat), "/v1/responses")
+            return http_request(as_responses(chat), "/v1/responses")
 
 
 def streamed_turn(api: ApiName, reply: RawReply) -> ModelTurn:
@@ -58,7 +58,7 @@ def _as_messages(chat: Json) -> Json:
     return kept | {"messages": messages, "system": workload.SYSTEM, "tools": tools}
 
 
-def _as_responses(chat: Json) -> Json:
+def as_responses(chat: Json) -> Json:
     items = []
     for message in chat["messages"]:
         if message["role"] == "tool":

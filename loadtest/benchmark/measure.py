@@ -5,12 +5,13 @@ A workload's `seed` makes its requests new to a server that has run it before.
 
 import asyncio
 import itertools
+import re
 import statistics
 from dataclasses import dataclass
 from random import Random
 
 from app.protocol.conversation import Json
-from loadtest.benchmark.apis import ApiName, request_in, streamed_turn
+from loadtest.benchmark.apis import ApiName, as_responses, request_in, streamed_turn
 from loadtest.harness.cpu import CpuTime
 from loadtest.harness.servers import Server
 from loadtest.harness.wire import RawReply, http_request, send
@@ -108,9 +109,7 @@ async def streams(subject: ScriptedServer, api: ApiName = ApiName.CHAT, seed: in
     }
 
 
-async def long_follow_ups(
-    subject: ScriptedServer, api: ApiName = ApiName.CHAT, seed: int = 0
-) -> tuple[list[RawReply], CpuTime]:
+def _long_conversations(label: str) -> list[workload.AgentConversation]:
     start_tokens = LONG_TOKENS - LONG_TURNS * workload.AgentConversation.TURN_TOKENS // 2
     conversations = []
     for user in range(LONG_USERS):
@@ -118,7 +117,14 @@ async def long_follow_ups(
         conversations.append(
             workload.AgentConversation(rng := Random(f"long {user}"), start_tokens)
         )
-        rng.seed(f"{api} {seed} {user}")
+        rng.seed(f"{label} {user}")
+    return conversations
+
+
+async def long_follow_ups(
+    subject: ScriptedServer, api: ApiName = ApiName.CHAT, seed: int = 0
+) -> tuple[list[RawReply], CpuTime]:
+    conversations = _long_conversations(f"{api} {seed}")
     users = await subject.follow_ups(conversations, api, turns=LONG_TURNS, max_tokens=16)
     return await subject.run(users, ramp_s=0.3)
 
@@ -134,6 +140,35 @@ async def long_history(subject: ScriptedServer, api: ApiName = ApiName.CHAT, see
     if api is ApiName.CHAT:
         figures["prompt_tokens"] = statistics.mean(r.turn.usage["prompt_tokens"] for r in replies)
     return figures
+
+
+async def chained_history(subject: ScriptedServer, seed: int = 0) -> Json:
+    """As `long_history` in Responses, but each turn names the last and sends only what is new."""
+
+    async def turn(conversation: workload.AgentConversation, previous: str | None) -> str:
+        known = len(conversation.messages) if previous else 0
+        conversation.add_made_up_turn()
+        chat = subject.body(conversation, max_tokens=16) | {
+            "messages": conversation.messages[known:]
+        }
+        body = as_responses(chat) | {"previous_response_id": previous}
+        reply = await send(subject.server.port, http_request(body, "/v1/responses"))
+        if (
+            streamed_turn(ApiName.RESPONSES, reply).reasoning.strip()
+            not in subject.script.reasoning
+        ):
+            raise AssertionError(f"a wrong reply: {reply.body[-500:]!r}")
+        return re.findall(rb'"(resp_\w+)"', reply.body)[0].decode()
+
+    async def user(conversation: workload.AgentConversation, previous: str) -> None:
+        for _ in range(LONG_TURNS):
+            previous = await turn(conversation, previous)
+
+    conversations = _long_conversations(f"chained {seed}")
+    firsts = await asyncio.gather(*(turn(conversation, None) for conversation in conversations))
+    before = CpuTime.of(subject.server)
+    await asyncio.gather(*map(user, conversations, firsts))
+    return cpu_figures(CpuTime.of(subject.server) - before, LONG_USERS * LONG_TURNS / 1e3)
 
 
 async def first_token(subject: ScriptedServer) -> Json:

@@ -13,6 +13,7 @@ _LONG_WORKLOADS = {
     "long history": "",
     "long history, messages": ", /v1/messages",
     "long history, responses": ", /v1/responses",
+    "long history, chained": ", previous_response_id",
 }
 
 

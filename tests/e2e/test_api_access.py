@@ -13,7 +13,7 @@ from tests.e2e.request_log import line_of
 from tests.support import HELLO, pipeline, tool
 
 FILE = """
-- {name: placeholder, key: placeholder-key}
+- {name: placeholder, key: placeholder-key, admin: true}
 - {name: 'Zoë "Z" \\ x', key: zoe-key, cache_group: team}
 - {name: bob, key: bob-key, cache_group: team}
 - {name: metered, key: metered-key, tokens_per_minute: 10}
@@ -33,7 +33,7 @@ def named(server, keys_file):
 
 def metric(server, name, **labels):
     """The sum of a metric's samples, as `GET /metrics` has them."""
-    families = text_string_to_metric_families(get(server, "/metrics").text)
+    families = text_string_to_metric_families(get(server, "/metrics", "placeholder-key").text)
     samples = [sample for family in families for sample in family.samples]
     return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 

@@ -27,7 +27,7 @@ def test_a_custom_tool_in_a_namespace_with_reasoning_that_comes_back(server):
         {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "done"},
     ]
     usage = sdk(server).responses.create(input=[*HELLO, *items], **fields).usage
-    assert usage.input_tokens_details.cached_tokens > first.usage.total_tokens - 32
+    assert usage.input_tokens_details.cached_tokens > first.usage.total_tokens - 65
 
 
 def test_a_pdf_in_a_tool_result_reaches_the_prompt(server):

@@ -1,6 +1,7 @@
 """Chat completions over HTTP, mostly through the unmodified `openai` client."""
 
 import json
+from unittest.mock import ANY
 
 import openai
 import pytest
@@ -35,17 +36,14 @@ def tool_loop(client, stream):
             assert_fits(call.function.name, call.function.arguments)
             messages.append({"role": "tool", "tool_call_id": call.id, "content": "done"})
     assert finishes == ["tool_calls"] * 3 + ["stop"]
-    return [
-        (m.get("reasoning_content"), m["content"], m.get("tool_call_id"), calls_of({"message": m}))
-        for m in messages
-    ]
+    ids = [message["tool_call_id"] for message in messages if message["role"] == "tool"]
+    assert len(set(ids)) == len(ids) >= 3
+    return [(m.get("reasoning_content"), m["content"], calls_of({"message": m})) for m in messages]
 
 
 def test_a_tool_loop_is_the_same_streamed_and_whole(server):
     whole = tool_loop(sdk(server), stream=False)
     assert tool_loop(sdk(server), stream=True) == whole
-    ids = [call_id for _, _, call_id, _ in whole if call_id]
-    assert len(set(ids)) == len(ids) >= 3
     assert whole[1][0], "the model's reasoning is returned"
 
 
@@ -62,6 +60,7 @@ def test_a_marker_spelled_in_an_argument_is_text(server):
     request = scripted(pipeline("k2.6").turn_ids("write_file", arguments), tools=[WRITE])
     whole = post(server, request).json()["choices"][0]
     assert calls_of(whole) == [("write_file", arguments)]
+    whole["message"]["tool_calls"][0]["id"] = ANY
     assert fold_chunks(sse_events(post(server, request | {"stream": True}).content)) == whole
 
 

@@ -10,6 +10,7 @@ from tests.e2e.client import KEYS, TOOLS, assert_fits, sdk
 from tests.support import HELLO, WRITE, pipeline
 
 FUNCTIONS = [tool["function"] for tool in TOOLS]
+THINKING = {"type": "adaptive"}
 
 
 def anthropic_sdk(server, key=KEYS[0]):
@@ -28,6 +29,7 @@ def test_a_tool_loop_in_anthropics_sdk(server, stream):
             "model": "kimi",
             "messages": messages,
             "tools": list(map(as_anthropic, FUNCTIONS)),
+            "thinking": THINKING,
         }
         request["tool_choice"] = {"type": "any" if turn < 3 else "none"}
         counted = client.messages.count_tokens(**request).input_tokens
@@ -53,6 +55,7 @@ def test_a_tool_loop_in_anthropics_sdk(server, stream):
 def test_anthropics_sdk_reads_a_truncated_call_and_an_error(server):
     ids = pipeline("k2.6").turn_ids("write_file", '{"path": "a", "content": "one two three four"}')
     request = {"model": "kimi", "messages": HELLO, "tools": [as_anthropic(WRITE["function"])]}
+    request["thinking"] = THINKING
     cut = {"max_tokens": len(ids) - 6, "extra_body": {"replay": {"token_ids": ids}}}
     with anthropic_sdk(server).messages.stream(**request, **cut) as events:
         streamed = events.get_final_message()
@@ -97,6 +100,7 @@ def test_a_tool_loop_in_openais_sdk_for_responses(server, stream):
         ("agents", "agents_loop.py", "chat"),
         ("agents", "litellm_loop.py", "openai"),
         ("agents", "litellm_loop.py", "anthropic"),
+        ("agents", "langchain_loop.py", "responses"),
         ("kosong", "kosong_loop.py", "kimi"),
     ],
 )

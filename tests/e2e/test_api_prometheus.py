@@ -17,6 +17,7 @@ def test_the_dashboard_has_data_and_no_stage_counts_as_down(server, keys_file):
     looping = {"repetition_detection": {"max_pattern_size": 1, "min_count": 5}}
     assert post(server, scripted(kimi.ids(" on") * 50, **looping)).status_code == 200
     adapted = {"input": "Hello", "max_output_tokens": 1, "tools": [{"type": "web_search"}]}
+    adapted["tools"].append({"type": "function", "name": "f"})
     assert post(server, adapted, "/v1/responses").status_code == 200
     keys_file.write_text("- {name: poor, key: poor-key, tokens_per_minute: 1}")
     request = {"messages": HELLO, "max_tokens": 5}

@@ -14,6 +14,10 @@ const providers = {
   "openai-compatible": createOpenAICompatible({ ...settings, name: "kimi", includeUsage: true }),
   anthropic: createAnthropic(settings),
 };
+const options = {
+  "openai-without-store": { openai: { store: false } },
+  anthropic: { anthropic: { thinking: { type: "adaptive" } } },
+};
 const tools = {
   get_weather: tool({
     description: "The forecast for a city. ".repeat(50), // fills several blocks of the cache
@@ -29,7 +33,7 @@ for (const content of questions) {
     model: providers[provider]("kimi"),
     messages,
     tools,
-    providerOptions: provider === "openai-without-store" ? { openai: { store: false } } : {},
+    providerOptions: options[provider],
     stopWhen: stepCountIs(5),
     onError: ({ error }) => {
       console.error(error);
