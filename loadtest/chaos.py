@@ -83,7 +83,8 @@ def essence(reply: RawReply) -> tuple[Any, ...] | None:
     if reply.status != 200 or turn.error or not turn.finish:
         return None
     usage = turn.usage["prompt_tokens"], turn.usage["completion_tokens"]
-    return turn.reasoning, turn.content, turn.calls, turn.finish, usage
+    calls = [(call.name, call.arguments) for call in turn.calls]  # an id is its request's own
+    return turn.reasoning, turn.content, calls, turn.finish, usage
 
 
 async def chaos(
