@@ -4,7 +4,9 @@ import pytest
 
 # Fixtures of `e2e/conftest.py`, each a running server that several files use.
 SHARED_SERVERS = ("server", "k3", "split", "gang")
-# The slow come first, so that the quick can even out the processes' ends.
+# Two clusters that start together on a small machine take longer than one after the other. So one
+# process runs every server, and the other has the rest, the slow first.
+SERVERS = "servers"
 FOLDERS = ("reference", "e2e", "k8s")
 
 
@@ -25,7 +27,7 @@ def pytest_configure(config):
 
 def group_of(item):
     """The tests of a group run one after another, so its server or engine starts only once."""
-    if item.path.parent.name == "reference":
+    if item.path.parent.name == "reference" and "launcher" not in item.fixturenames:
         return "reference"
     shared = [name for name in SHARED_SERVERS if name in item.fixturenames]
     return shared[0] if shared and "launcher" in item.fixturenames else item.location[0]
@@ -40,10 +42,16 @@ def pytest_collection_modifyitems(config, items):
     def place(item):
         group, folder = group_of(item), item.path.parent.name
         rank = FOLDERS.index(folder) if folder in FOLDERS else len(FOLDERS)
-        return group != SHARED_SERVERS[0], rank, group, bool(item.get_closest_marker("ends_server"))
+        return (
+            "launcher" not in item.fixturenames,
+            rank,
+            group,
+            bool(item.get_closest_marker("ends_server")),
+        )
 
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+        has_server = "launcher" in item.fixturenames
+        item.add_marker(pytest.mark.xdist_group(SERVERS if has_server else group_of(item)))
     items.sort(key=place)
 
 

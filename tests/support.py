@@ -65,6 +65,13 @@ def small_model_folder(*more_files):
     return str(path.parent)
 
 
+def seeds(quick, in_all):
+    """For `parametrize`. Those after the quick ones are soak tests."""
+    return [
+        pytest.param(seed, marks=[pytest.mark.soak] * (seed >= quick)) for seed in range(in_all)
+    ]
+
+
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().split("\n") if line]
 

@@ -1,7 +1,6 @@
-"""Real Ray Serve and real vLLM. Each of xdist's processes runs one server at a time."""
+"""Real Ray Serve and real vLLM. One server runs at a time."""
 
 import contextlib
-import os
 import signal
 
 import pytest
@@ -12,19 +11,14 @@ from tests.e2e.collector import Collector
 from tests.support import tokenizer_for
 
 
-def quick_and_apart():
-    """Variables that shorten Ray's waits, and keep a server off the other process's ports."""
-    first = 30_000 + 200 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+def quick_variables():
+    """They shorten Ray's waits."""
     return {
         # A gauge is dropped after two of these, and some are set only every 5 s.
         "RAY_metrics_report_interval_ms": "3000",
         "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "1000",
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "5",
         "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_port()),
-        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(first),
-        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(first + 99),
-        "RAY_SERVE_DIRECT_INGRESS_MIN_GRPC_PORT": str(first + 100),
-        "RAY_SERVE_DIRECT_INGRESS_MAX_GRPC_PORT": str(first + 199),
     }
 
 
@@ -35,7 +29,7 @@ class Launcher:
     def fresh(self, environment=None):
         """A server that has not started yet. The one before it is ended."""
         self.close()
-        product = Product(quick_and_apart() | (environment or {}))
+        product = Product(quick_variables() | (environment or {}))
         self._product = self._running.enter_context(product)
         return self._product
 

@@ -37,6 +37,7 @@ def test_a_conversation_stays_on_the_rank_that_has_its_cache(gang):
     assert min(prompt_tokens()) > 0
 
 
+@pytest.mark.soak
 def test_a_rank_takes_its_gang_with_it_and_the_calls_wait_for_the_next(gang):
     before = {replica["replica_id"] for replica in gang.replicas("Engine")}
     cores = victims(gang, CORE)

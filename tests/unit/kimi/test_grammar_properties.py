@@ -8,10 +8,10 @@ import jsonschema
 import pytest
 
 from loadtest.inputs.schemas import make_schema, make_value
-from tests.support import HELLO, calls_of, pipeline, tool, tool_with
+from tests.support import HELLO, calls_of, pipeline, seeds, tool, tool_with
 from tests.unit.engine.matching import allows, backend, in_mask, matcher, walk
 
-SEEDS = range(15)
+SEEDS = seeds(5, 15)
 FAMILIES = ["k2.5", "k3"]
 
 

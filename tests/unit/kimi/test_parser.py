@@ -18,6 +18,7 @@ from tests.support import (
     fold_chunks,
     pipeline,
     responses_tools,
+    seeds,
     tool,
 )
 
@@ -34,7 +35,7 @@ def k2_choice(*parts, **fields):
 
 
 @pytest.mark.parametrize("family", ["k2", "k2-thinking", "k2.5", "k3"])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", seeds(1, 4))
 def test_any_split_of_any_tokens_gives_one_reply_and_no_marker(family, seed):
     rng, kimi = Random(seed), pipeline(family)
     cases = [
