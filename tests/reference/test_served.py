@@ -1,6 +1,5 @@
 """`serve run configs/tiny.yaml`, over HTTP."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +7,7 @@ import pytest
 from loadtest.harness.servers import shipped_config, wait_for
 from tests.e2e.client import KEYS, assert_fits, disturbed, post, total
 from tests.reference import conversation
+from tests.reference.conftest import LAYOUTS
 from tests.reference.inputs import words
 from tests.support import calls_of, pipeline, sse_events
 
@@ -92,10 +92,14 @@ def test_a_call_with_an_image_resumes_after_a_worker_is_killed(tiny, launcher, o
 
 def test_the_split_decodes_from_blocks_that_another_replica_prefilled(launcher, oracle):
     server = launcher.fresh()
-    server.start(config(oracle, prefill={"min_tokens": 100}, engine={"kv_offloading_size": None}))
+    server.start(config(oracle, prefill={"min_tokens": 100}, engine=LAYOUTS["drafts"]))
     for turn in TURNS:
-        ask(server, oracle, turn)
-    assert len(re.findall(r"Fetched \d+", server.replica_logs("Engine"))) >= 2
+        ask(server, oracle, turn | {"max_tokens": 8})
+    wait_for(
+        lambda: total(server, "kimi_remote_prefills_total", result="transferred") >= 2,
+        60,
+        "two transfers",
+    )
 
 
 def test_the_conversation_in_kimis_whole_vocabulary(launcher, oracle_of):
