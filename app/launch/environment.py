@@ -37,6 +37,9 @@ SERVE_VARIABLES = {
     # On a busy machine, the defaults fail the start or replace a healthy proxy.
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
+    # HAProxy would give up on a busy Ingress after 10 s, and send its requests to Serve's Python
+    # proxy, which holds any number of bodies. A dead one is still found by its refused connections.
+    "RAY_SERVE_HAPROXY_HEALTH_CHECK_FALL": "8",
     # By default, a change of replicas cuts the open streams after 120 s.
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "86400",
     # These save CPU.

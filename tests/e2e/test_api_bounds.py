@@ -52,7 +52,7 @@ def test_one_keys_200_largest_bodies_keep_no_other_key_from_being_served(server,
             peaks |= {name: process.memory_info().rss >> 20 for name, process in stages.items()}
     statuses = collections.Counter(each.result() for each in flood)
     print(f"{dict(statuses)}; {served} of the other key served; MiB: {dict(peaks)}")
-    assert set(statuses) <= {200, 400, 413, 429, None} and statuses[429]
+    assert set(statuses) <= {200, 400, 408, 413, 429, None} and statuses[429]
     for process in stages.values():
         process.rlimit(psutil.RLIMIT_DATA, (psutil.RLIM_INFINITY,) * 2)
     assert "MemoryError" not in server.replica_logs()

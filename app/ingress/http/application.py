@@ -146,6 +146,8 @@ class Application:
             if not isinstance(error, ApiError):
                 logger.exception("Request %s failed", exchange.id)
                 error = ApiError(500, f"The server failed. Its log has request {exchange.id}.")
+            # Its frames hold the body, in a cycle that could wait minutes for the collector.
+            error.__traceback__ = error.__context__ = None
             request.fail(error)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._settings.slow_client_timeout_s):

@@ -78,9 +78,11 @@ class Exchange:
     async def body(self, limit: SizeLimit, timeout_s: float, hold: Callable[[int], None]) -> bytes:
         """The whole body, decompressed. `limit` applies both before and after that. `hold` is told
         how many bytes are in memory, and raises if they are too many."""
-        _check_size(int(self.headers.get(b"content-length", 0)), limit)
+        declared = int(self.headers.get(b"content-length", 0))
+        _check_size(declared, limit)
+        hold(declared)  # so that a refusal comes before the upload
         try:
-            body = await self._upload(limit, timeout_s, hold)
+            body = await self._upload(limit, timeout_s, lambda size: hold(max(size, declared)))
         except TimeoutError:
             self.response_headers.append((b"connection", b"close"))
             problem = f"body: the upload stalled for {timeout_s:g} s (upload_timeout_s)"

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import gzip
 import json
+import sys
 import tracemalloc
 from random import Random
 
@@ -223,3 +224,18 @@ async def test_rendered_jobs_are_bounded_until_their_replies_end(monkeypatch):
     assert [client.status for client in clients] == [None, None, 429, None]
     await clients[0].turn.finish()
     assert (await ingress.request(body, key="a")).turn
+
+
+async def test_a_refused_upload_is_freed_without_the_garbage_collector(monkeypatch):
+    monkeypatch.setattr(capacity, "BODY_BYTES_PER_KEY", 1_000)
+    ingress, chunk = Ingress(), b" " * 900
+    await ingress.request(None, content_length="500")
+    assert (await ingress.request(None, content_length="600")).status == 429
+    client, references = await ingress.request(None), sys.getrefcount(chunk)
+    gc.disable()
+    try:
+        client.upload(chunk, more=True)
+        await settle()
+        assert (client.status, sys.getrefcount(chunk)) == (429, references)
+    finally:
+        gc.enable()
