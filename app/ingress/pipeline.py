@@ -50,7 +50,7 @@ class Pipeline:
         async with self.admit(request) as submission:
             if request.api == "completions" and (prompts := prompts_in(submission.body)):
                 self._meter.check_budget(request.key)
-                several = PromptList(self._stages, request, self._settings.limits.n)
+                several = PromptList(self._stages, request)
                 await several.render(submission, single_requests(submission.body, prompts))
                 request.end_step("render")
                 await several.reply()

@@ -13,11 +13,12 @@ from app.protocol.events import Usage
 from app.protocol.messages import Job, Submission
 from app.protocol.progress import Phase, Progress
 
+MOST_CHOICES = 16  # at a time, so that a list weighs no more than a request's `n` may by default
+
 
 class PromptList:
-    def __init__(self, stages: Stages, request: RequestRecord, most_choices: int) -> None:
-        """`most_choices` run at a time, so that a list weighs no more than a request's `n` may."""
-        self._stages, self._request, self._most_choices = stages, request, most_choices
+    def __init__(self, stages: Stages, request: RequestRecord) -> None:
+        self._stages, self._request = stages, request
         self._jobs: list[Job] = []
         self._running: dict[int, Progress] = {}
         self._ended = Usage()
@@ -50,7 +51,7 @@ class PromptList:
         waiting = iter(range(len(self._jobs)))
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(max(1, self._most_choices // self._jobs[0].reply.n)):
+                for _ in range(max(1, MOST_CHOICES // self._jobs[0].reply.n)):
                     group.create_task(self._take_turns(waiting, write))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None

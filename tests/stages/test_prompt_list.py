@@ -14,7 +14,7 @@ pytestmark = pytest.mark.anyio
 
 
 async def complete(prompts, **fields):
-    cluster, ingress = await Cluster.start(limits={"n": 4}), Ingress()
+    cluster, ingress = await Cluster.start(), Ingress()
     ingress.application = Application(
         settings := cluster.kimi.settings,
         cluster.stages,
