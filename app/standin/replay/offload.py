@@ -120,6 +120,7 @@ class HostCopier(OffloadingWorker):
 
 class HostTierSpec(CPUOffloadingSpec):
     BLOCK_SIZE_ALIGNMENT = 1  # padding these tiny blocks to memory pages would shrink the tier
+    extra_config_keys = CPUOffloadingSpec.extra_config_keys | {"fault_file"}
 
     def get_worker(self, kv_caches: CanonicalKVCaches) -> OffloadingWorker:
         return HostCopier(self, options_in(get_current_vllm_config().additional_config))
