@@ -2,6 +2,7 @@
 
 import re
 from fnmatch import fnmatchcase
+from typing import Literal
 
 from pydantic import Field, field_validator
 
@@ -20,6 +21,7 @@ class RendererSettings(StrictModel):
     enforce_schemas: bool = True
     strict_api: bool = False
     keep_reasoning: bool = False
+    reasoning_events: Literal["openai", "open_responses"] = "openai"
     repetition_detection: RepetitionDetection = DEFAULT_REPETITION
     fetch_urls: bool = True
     allowed_url_hosts: list[str] = []

@@ -185,6 +185,7 @@ class ReplyOptions(Struct):
     compaction: bool = False  # the answer is a summary that is to replace the history
     native_call_ids: bool = False  # `functions.NAME:N`, on the K2 line
     skip_special_tokens: bool = True
+    reasoning_events: str = "openai"  # the specification that names them
     reasoning_summary: bool = False
     encrypted_reasoning: bool = False
     repeated_fields: bytes = b"{}"  # JSON: the request's fields that the reply has too

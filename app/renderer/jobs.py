@@ -89,6 +89,7 @@ class JobBuilder:
         if strict:
             rules.check_as_moonshot(request, self._family)
         request.sampling = self._sampling(request)
+        request.options.reasoning_events = self._settings.reasoning_events
         return request
 
     async def _messages(self, submission: Submission, request: Request) -> list[Message]:

@@ -6,9 +6,10 @@ from app.api.free_text import FreeText
 from app.api.json_object import readable_object
 from app.api.responses.items import CALL_ITEMS, REQUIRED_FIELDS
 from app.api.responses.reasoning import pack_reasoning
-from app.protocol.conversation import Json, ToolKind
+from app.protocol.conversation import Json, ReplyOptions, ToolKind
 
 StreamEvent = tuple[str, Json]  # its type without `response.`, and its own fields
+_REASONING_STEMS = {"openai": "reasoning_text", "open_responses": "reasoning"}
 
 
 class OutputItem(ABC):
@@ -73,12 +74,13 @@ class ReasoningItem(OutputItem):
 
     id_prefix = "rs"
 
-    def __init__(self, summary: bool, encrypted: bool) -> None:
+    def __init__(self, options: ReplyOptions) -> None:
         super().__init__()
-        self._encrypted = encrypted
+        self._encrypted = options.encrypted_reasoning
+        stem = _REASONING_STEMS[options.reasoning_events]
         # For each form: the item's field, its part's type, and the stems of its events' types.
-        self._forms = [("content", "reasoning_text", "content_part", "reasoning_text")]
-        if summary:
+        self._forms = [("content", "reasoning_text", "content_part", stem)]
+        if options.reasoning_summary:
             stems = ("reasoning_summary_part", "reasoning_summary_text")
             self._forms.append(("summary", "summary_text", *stems))
 

@@ -49,7 +49,7 @@ class ResponsesWriter(ReplyWriter):
     def _new_item(self, event: Event) -> OutputItem:
         options = self.spec.options
         if event.kind is Kind.REASONING:
-            return output.ReasoningItem(options.reasoning_summary, options.encrypted_reasoning)
+            return output.ReasoningItem(options)
         if event.kind is Kind.TEXT:
             return output.CompactionItem() if options.compaction else output.TextItem()
         tool = options.tools.get(event.text) or ClientTool(ToolKind.FUNCTION, "", event.text)

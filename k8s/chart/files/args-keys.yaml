@@ -2,7 +2,7 @@
 args: [admission_wait_s, admit_by_conversation, allow_anonymous, allowed_url_hosts,
   cache_affinity, cors_origins, disk_cache, enforce_schemas, engine, family, fetch_urls,
   host_cache, keep_reasoning, limits, load_timeout_s, max_resumes, max_waiting_requests,
-  model, prefill, prompt_cache_mb, repetition_detection, replay_draft_acceptance,
+  model, prefill, prompt_cache_mb, reasoning_events, repetition_detection, replay_draft_acceptance,
   replay_hardware, replay_speed, replay_step_ms, resume_wait_s, served_model_name,
   share_cache_between_keys, slow_client_timeout_s, stall_timeout_s, store, store_bytes_per_key,
   store_days, stream_interval_ms, strict_api, target_tokens_per_s, tokenizer, upload_timeout_s,

@@ -77,6 +77,18 @@ def test_a_custom_tool_streams_its_text(family, tool, name):
     assert_round_trip(kimi, request, output, name, arguments)
 
 
+@pytest.mark.parametrize(
+    ("specification", "stem"), [("openai", "reasoning_text"), ("open_responses", "reasoning")]
+)
+def test_streamed_reasoning_has_the_event_names_of_one_specification(specification, stem):
+    kimi = pipeline("k2.6", reasoning_events=specification)
+    ids = [*kimi.ids("Let me see.", "</think>", "Yes."), kimi.stop]
+    events = kimi.chunks({"input": HELLO}, ids, 1, "responses")
+    names = {event["type"] for event in events if "reasoning" in event["type"]}
+    assert names == {f"response.{stem}.delta", f"response.{stem}.done"}
+    assert "".join(deltas(events, stem)) == "Let me see."
+
+
 def test_a_custom_tools_grammar_is_shown_to_the_model_and_counted_as_unenforced():
     grammar = {"type": "grammar", "syntax": "lark", "definition": 'start: "GO"'}
     request = {"input": "x", "tools": [PATCH | {"format": grammar}]}
