@@ -26,6 +26,7 @@ from app.util import process, tracing
 
 __all__ = ["MAX_OPEN_REQUESTS", "Ingress"]
 logger = logging.getLogger("ray.serve")
+_LOOPBACK_HOSTS = ("127.0.0.1", "::1", "localhost")
 
 
 @serve.ingress()
@@ -38,11 +39,7 @@ class Ingress:
         tracing.start_exporter()
         stages = Stages(settings, ServeDeployment(renderer), ServeDeployment(parser))
         store = _open_store(settings)
-        are_hidden = haproxy.hides_clients() and http_host() not in (
-            "127.0.0.1",
-            "::1",
-            "localhost",
-        )
+        are_hidden = haproxy.hides_clients() and http_host() not in _LOOPBACK_HOSTS
         anonymous = AnonymousAccess(settings, cluster_addresses, are_hidden)
         application = Application(settings, stages, store, ServeCluster(), anonymous)
         self._application = application
@@ -90,7 +87,7 @@ class Ingress:
 def _open_store(settings: Settings) -> Store | None:
     if not settings.store:
         return None
-    if URL_VARIABLE not in os.environ and sum(node["Alive"] for node in ray.nodes()) > 1:
+    if URL_VARIABLE not in os.environ and len(cluster_addresses()) > 1:
         # Each node would have its own SQLite file, and miss what the others had stored.
         logger.warning("Nothing is stored: several nodes need PostgreSQL, in %s.", URL_VARIABLE)
         return None

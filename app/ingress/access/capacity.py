@@ -19,10 +19,7 @@ MAX_UPLOADS, MAX_UPLOADS_PER_KEY = 3_500, 2_000
 # The chart gives a pod 8 GiB. A body is copied twice on its way to the Renderer, and a job twice
 # on its way to the Engine.
 BODY_BYTES, BODY_BYTES_PER_KEY = 1_024 << 20, 512 << 20  # until they are rendered
-KEPT_BYTES, KEPT_BYTES_PER_KEY = (
-    2_048 << 20,
-    1_536 << 20,
-)  # of jobs and histories, until replies end
+KEPT_BYTES, KEPT_BYTES_PER_KEY = 2_048 << 20, 1_536 << 20  # jobs and histories, until replies end
 # Room can also appear unseen, through another replica or a new Engine. So some requests go through
 # as probes, and their number doubles at this interval until one is refused.
 PROBE_DOUBLING_S = 0.25

@@ -37,21 +37,20 @@ class Routes:
             "/v1/tokenizers/estimate-token-count": Endpoint(post, self._estimate_tokens),
             "/v1/messages/count_tokens": Endpoint(post, self._count_tokens, "messages"),
             "/v1/models": Endpoint(get, self._models),
-            _ONE_MODEL + "{name}": Endpoint(get, self._model),
+            _ONE_MODEL + "{name:path}": Endpoint(get, self._model),
             "/version": Endpoint(get, self._version),
             "/openapi.json": Endpoint(get, self._openapi),
             "/metrics": Endpoint(get, self._metrics, polled=True),
             "/health": Endpoint(get, self._health, needs_key=False, polled=True),
         }
         self._patterns = [
-            (compile_path(path)[0], found) for path, found in others.items() if "{" in path
+            (compile_path(path)[0], found) for path, found in self._table.items() if "{" in path
         ]
         self._unknown = Endpoint((), self._no_such_route)
 
     def find(self, path: str) -> Endpoint:
-        pattern = _ONE_MODEL + "{name}" if path.startswith(_ONE_MODEL) else path
         with_ids = (found for regex, found in self._patterns if regex.fullmatch(path))
-        return self._table.get(pattern) or next(with_ids, self._unknown)
+        return self._table.get(path) or next(with_ids, self._unknown)
 
     async def _no_such_route(self, request: RequestRecord) -> None:
         raise ApiError(404, f"No such route. There are {', '.join(self._table)}.")
