@@ -10,13 +10,13 @@ from functools import partial
 from msgspec.json import decode, encode
 from starlette.types import Message, Receive, Scope, Send
 
-from app.api.json_values import count_values
 from app.api.registry import APIS
 from app.api.writer import ReplyWriter
 from app.ingress.access.capacity import Capacity
 from app.ingress.access.keys import Key
 from app.ingress.http.endpoint import Endpoint, Serve
 from app.ingress.http.exchange import Exchange, inner_exchange
+from app.ingress.pipeline import parsed_size
 from app.ingress.stored import events, items
 from app.ingress.stored.common import raw_fields
 from app.ingress.stored.responses import Responses
@@ -118,7 +118,7 @@ class WebSockets:
                 message = await asyncio.wait_for(inbox.get(), IDLE_S)
                 reply, last_id = _Reply(send), remembered.id
                 try:
-                    body = _request_body(message)
+                    body = await _request_body(message)
                 except ApiError as error:
                     await reply.fail(error.status, encode(ReplyWriter.error_body(error)))
                     continue
@@ -137,8 +137,8 @@ async def _read(receive: Receive, inbox: _Inbox) -> bool:
     return True
 
 
-def _request_body(message: bytes) -> bytes:
-    count_values(message)
+async def _request_body(message: bytes) -> bytes:
+    await parsed_size(message)  # refuses too many values before they are parsed
     fields = raw_fields(message)
     if items.value_of(fields, "type") != "response.create":
         raise invalid("type", "must be response.create")
