@@ -58,7 +58,7 @@ def test_a_background_stream_outlives_every_ingress(site):
         assert responses.retrieve(id).status == "in_progress"
         for replica in server.replicas("Ingress"):
             psutil.Process(replica["pid"]).kill()
-    wait_for(lambda: get(server, f"/v1/responses/{id}").status_code == 200, 300, "an Ingress")
+    wait_for(server.healthy, 300, "a new Ingress")
     responses = sdk(server).with_options(max_retries=20).responses
     events += responses.retrieve(id, stream=True, starting_after=49)
     assert [event.sequence_number for event in events] == list(range(len(events)))
