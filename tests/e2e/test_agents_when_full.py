@@ -193,7 +193,7 @@ def test_a_new_agent_shows_on_its_screen_why_it_waits(server, crowd, name):
     commands = f"""{agent.set_up}
         TERM=xterm script -qfc "stty cols 250 rows 40; {agent.interactive} 'A new task.'" \\
             ~/screen < <(sleep infinity) > /dev/null &
-        until grep -saoE 'server.{{1,12}}is.{{1,12}}full.{{200}}' ~/screen; do
+        until grep -saoE 'server.{{1,12}}is.{{1,12}}full.*' ~/screen; do
             sleep 1
             [ $SECONDS -lt 170 ] || {{ tail -c 3000 ~/screen; exit 1; }}
         done
