@@ -5,6 +5,7 @@ vLLM's `schedule` does the work. This only arranges the running requests before 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -48,7 +49,7 @@ class BatchingScheduler(Scheduler):
         nothing writes. First come, first served preempts the last in `running`, which it has not
         scheduled yet. So that policy is used, on a list in our order: decodes, then prefills,
         each by priority. The waiting queues keep their own policy."""
-        self.running.sort(key=lambda r: (r.is_prefill_chunk, r.priority, r.arrival_time))
+        self.running.sort(key=attrgetter("is_prefill_chunk", "priority", "arrival_time"))
         policy, self.policy = self.policy, SchedulingPolicy.FCFS
         try:
             yield
