@@ -123,7 +123,7 @@ class Records:
         found: dict[Digest, bytes] = {}
         for batch in _batches(set(digests)):
             query = sa.select(contents.c.digest, contents.c.data).where(self._among(batch))
-            found.update(self._execute(query).tuples().all())
+            found.update(self._execute(query).all())
         if not found.keys() >= set(digests):
             raise ApiError(404, "It was deleted while it was being read.")
         return [found[digest] for digest in digests]

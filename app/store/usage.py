@@ -46,7 +46,7 @@ def charged_since(connection: sa.Connection, first: date) -> dict[str, int]:
     """By key: the tokens that count against a budget."""
     tokens = usage.c.prompt_tokens - usage.c.cached_tokens + usage.c.completion_tokens
     query = sa.select(usage.c.key_name, _sum(tokens)).where(usage.c.day >= first)
-    return dict(connection.execute(query.group_by(usage.c.key_name)).tuples().all())
+    return dict(connection.execute(query.group_by(usage.c.key_name)).all())
 
 
 def delete(connection: sa.Connection, first: date, last: date, key: str | None) -> int:
