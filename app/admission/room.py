@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from app.admission.sessions import Session, State
+from app.admission.sessions import SHORT_HOLD_S, Session, State
 from app.admission.sizes import GROWTH, Sizes
 from app.protocol.admission import EngineReport
 
@@ -28,15 +28,27 @@ class Room:
         self.is_draining = report.is_draining
         self.paused_at = self.swapped_at = -math.inf
         self.charged = self.working = self.held = 0  # tokens, as of `measure`
+        self._largest_unnamed: dict[str, int] = {}  # by key, likewise
 
     def size(self, session: Session) -> int:
         return session.tokens + session.branches * self.report.state_tokens
 
+    def takes_room(self, session: Session, now: float) -> bool:
+        """An application may run hundreds of short conversations a minute, and nothing says when
+        one is over. Ten minutes of them would fill any cache. So a silent one keeps its place but
+        no room: if it does return, it costs no more than a one-shot request."""
+        is_silent = not session.running and now - session.active_at >= SHORT_HOLD_S
+        return not (is_silent and session.state is State.LIVE and self._is_short(session))
+
     def charge(self, session: Session, now: float) -> int:
         """What the session will grow to. One that has stopped working is not growing."""
+        if not self.takes_room(session, now):
+            return 0
         if session.state is State.LIVE and not session.is_working(now):
             return self.size(session)
         grown = min(self.sizes.typical, GROWTH * session.peak_tokens)
+        if self._is_short(session):  # its key's other conversations show how far it will go
+            grown = min(grown, self._largest_unnamed.get(session.caller, 0))
         return self.size(session) + max(0, grown - session.tokens)
 
     def add(self, session: Session, now: float) -> None:
@@ -45,9 +57,17 @@ class Room:
         self.working += self.size(session)
 
     def measure(self, now: float) -> None:
-        self.charged = self._total(lambda session: self.charge(session, now))
-        self.working = self._total(lambda session: self.size(session) * session.is_working(now))
-        self.held = self._total(self.size)
+        largest = self._largest_unnamed = {}
+        for session in self.sessions.values():
+            if not session.named:
+                largest[session.caller] = max(largest.get(session.caller, 0), session.peak_tokens)
+        occupants = self.occupants(now)
+        self.charged = _total(occupants, lambda session: self.charge(session, now))
+        self.working = _total(occupants, lambda s: self.size(s) * s.is_working(now))
+        self.held = _total(occupants, self.size)
+
+    def occupants(self, now: float) -> list[Session]:
+        return [session for session in self.sessions.values() if self.takes_room(session, now)]
 
     def free_for_new(self, fill: float = NEW_FILL) -> float:
         return fill * self.tokens - self.charged
@@ -74,16 +94,20 @@ class Room:
         )
         if self.report.admits_all or not is_contended or self.working <= PAUSE_FILL * self.tokens:
             return None
-        working = [s for s in self.sessions.values() if s.state is State.LIVE and s.is_working(now)]
+        working = [s for s in self.occupants(now) if s.state is State.LIVE and s.is_working(now)]
         if len(working) < 2:
             return None
         return min(working, key=lambda s: (s.priority, s.resumed_at, -s.tokens))
 
-    def _total(self, tokens_of: Callable[[Session], int]) -> int:
-        """A prefix that several sessions share counts once."""
-        total, prefixes = 0, {}
-        for session in self.sessions.values():
-            if tokens := tokens_of(session):
-                total += tokens - session.shared_tokens
-                prefixes[session.shared_prefix] = session.shared_tokens
-        return total + sum(prefixes.values())
+    def _is_short(self, session: Session) -> bool:
+        return not session.named and session.peak_tokens <= self.sizes.short
+
+
+def _total(sessions: list[Session], tokens_of: Callable[[Session], int]) -> int:
+    """A prefix that several sessions share counts once."""
+    total, prefixes = 0, {}
+    for session in sessions:
+        if tokens := tokens_of(session):
+            total += tokens - session.shared_tokens
+            prefixes[session.shared_prefix] = session.shared_tokens
+    return total + sum(prefixes.values())

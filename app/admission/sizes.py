@@ -11,6 +11,7 @@ class Sizes:
 
     small: int = 4_096  # takes a fraction of a second to prefill
     one_shot: int = 32_768  # the most that passes without a place
+    short: int = 32_768  # a conversation up to this size is cheap to lose from the cache
     typical: int = 96_000  # the mean context of a coding agent
     side_branches: int = 400_000  # the most that a session holds beside its largest conversation
 
@@ -19,6 +20,7 @@ class Sizes:
         return cls(
             small=min(cls.small, cache_tokens // 50),
             one_shot=min(cls.one_shot, cache_tokens // 4),
+            short=min(cls.short, cache_tokens // 100),
             typical=min(cls.typical, cache_tokens // 4),
             side_branches=min(cls.side_branches, cache_tokens // 2),
         )

@@ -28,13 +28,14 @@ def sessions_that_yield(
 ) -> list[Session]:
     """Sessions between two tasks whose places together make room for it, if there are enough."""
     missing, places, chosen = room.charge(waiter, now) - room.free_for_new(), places.copy(), []
-    idle = (s for s in room.sessions.values() if s.state is State.LIVE and s.is_between_tasks(now))
+    occupants = room.occupants(now)
+    idle = (s for s in occupants if s.state is State.LIVE and s.is_between_tasks(now))
     for holder in sorted(idle, key=lambda s: (s.priority, s.active_at)):
         if outranks(waiter, holder, places):
             chosen.append(holder)
             places[holder.caller] -= 1
             missing -= room.charge(holder, now) - holder.shared_tokens
-            if missing <= 0 or len(chosen) == len(room.sessions):
+            if missing <= 0 or len(chosen) == len(occupants):
                 return chosen
     return []
 
@@ -51,7 +52,7 @@ def expected_wait_s(
 def _openings(waiter: Session, room: Room, places: Counter[str], now: float) -> Iterator[float]:
     """In how many seconds the Engine will have room for one more like the waiter, and the next."""
     endings = []
-    for holder in room.sessions.values():
+    for holder in room.occupants(now):
         small, freed = room.sizes.small, room.charge(holder, now) - holder.shared_tokens
         if holder.state is not State.LIVE:
             continue

@@ -248,3 +248,36 @@ def test_the_queue_takes_priority_first_and_then_evens_out_the_keys():
     for _ in range(2):
         decisions = [world.send(100 + i, 90_000, *arrival) for i, arrival in enumerate(arrivals)]
     assert [decision.position for decision in decisions] == [6, 2, 4, 3, 7, 1]
+
+
+def test_an_application_of_short_conversations_never_fills_the_server():
+    """64 at a time, each of 20 turns in 30 s. In all they have four times the cache."""
+    world = World(cache=4_000_000)
+    for wave in range(14):
+        for turn in range(20):
+            for agent in range(64 * wave, 64 * wave + 64):
+                decision = world.send(agent, 4_000 + 700 * turn, named=False)
+                assert decision.verdict is Verdict.PLACED
+            world.finish()
+            world.advance(1.5)
+    assert world.count(State.LIVE) == 14 * 64
+
+
+def test_a_short_conversation_that_was_silent_has_its_place_on_a_full_server():
+    world, chat = World(cache=4_000_000), 5_000
+    for tokens in (10_000, 20_000):
+        world.send(chat, tokens, named=False)
+        world.finish(mid_task=False)
+    world.advance(HOLD_S - 10)
+    assert world.fill(100_000) == NEW_FILL * 4_000_000 // 100_000
+    assert world.send(chat, 21_000, named=False).verdict is Verdict.PLACED
+
+
+def test_unnamed_sessions_are_charged_for_growth_once_one_of_their_key_has_grown():
+    def admitted_beside(caller):
+        world = World(cache=4_000_000)
+        world.send(5_000, 100_000, caller, named=False)
+        return world.fill(20_000, caller="agents", named=False)
+
+    assert admitted_beside("agents") == 3_500_000 // 80_000
+    assert admitted_beside("another key") == 3_500_000 // 20_000
