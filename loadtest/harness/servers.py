@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import os
+import random
 import re
 import shutil
 import socket
@@ -26,13 +27,17 @@ T = TypeVar("T")
 BIN = Path(sys.executable).parent
 SERVE_RUN, KIMI_RUN = (BIN / "serve", "run"), (BIN / "kimi-serve", "run")
 START_TIMEOUT_S = 600
+# Ray's fixed ranges leave these out. One that the kernel picks may go to Ray before it is used.
+_PORTS = iter(random.sample(range(20_000, 30_000), 10_000))
 _FAILED = re.compile("DEPLOY_FAILED|Failed to update the deployments|Exception in Replica")
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in _PORTS:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no port is free")
 
 
 def wait_for(condition: Callable[[], T], timeout_s: float, what: str, period_s: float = 0.25) -> T:
