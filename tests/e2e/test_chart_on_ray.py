@@ -123,9 +123,8 @@ def test_a_release_spreads_its_stages_drains_a_pod_and_checks_its_nodes(launcher
         wait_for(lambda stage=stage: nodes(stage) == [CPUS[1], SPARE], 180, f"the {stage} to move")
 
     # With the real worker, the Engine finds that these GPUs are only logical.
-    server.deploy(
-        serve_config(render("kimi-k2-instruct", values | {"args": args | {"worker": "gpu"}}))
-    )
+    del args["worker"], args["replay_step_ms"]
+    server.deploy(serve_config(render("kimi-k2-instruct", values)))
     wait_for(lambda: "this node cannot run" in str(server.application()), 300, "the node checks")
 
 

@@ -9,6 +9,8 @@ url, key, provider = sys.argv[1:]
 parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 tools = [{"type": "function", "function": {"name": "get_weather", "parameters": parameters}}]
 messages, cities = [{"role": "user", "content": "Weather in Oslo?"}], []
+# Messages thinks only on request, and LiteLLM does not know that this model can.
+thinking = {"thinking": {"type": "adaptive"}, "allowed_openai_params": ["thinking"]}
 for _ in range(40):
     chunks = litellm.completion(
         f"{provider}/kimi",
@@ -17,6 +19,7 @@ for _ in range(40):
         stream=True,
         api_base=f"{url}/v1" if provider == "openai" else url,
         api_key=key,
+        **(thinking if provider == "anthropic" else {}),
     )
     message = litellm.stream_chunk_builder(list(chunks)).choices[0].message
     assert message.reasoning_content
