@@ -31,7 +31,8 @@ def test_it_reports_valid_calls(server, tmp_path, mode):
     for name in ("valid tool calls", "output tokens", "time to first complete call"):
         assert rows[name]["num_requests"] > 0
     assert (hits := rows["cache hit rate"])["total_response_time"] > 30 * hits["num_requests"]
-    assert ("gap between events" in rows) == (mode != "whole")
+    gaps = rows.get("gap between events", {"num_requests": 0})  # Locust leaves out an unused row
+    assert (gaps["num_requests"] > 0) == (mode != "whole")
 
 
 @pytest.mark.soak
